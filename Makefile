@@ -1,0 +1,38 @@
+PYTHON ?= python3
+
+.PHONY: demo test lint bench clean
+
+demo: .venv-demo/installed
+	@.venv-demo/bin/python examples/demo.py .demo
+
+test: lint
+	.venv/bin/pytest -n 2
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python tests/benchmarks/run.py $(ARGS)
+
+clean:
+	rm -rf .venv .venv-demo .venv-bench .demo dist
+
+# $(call environment,what to install): builds the virtual environment that holds the target.
+define environment
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(1)
+	@touch $@
+endef
+
+.venv-demo/installed: pyproject.toml
+	$(call environment,-e .)
+
+.venv/installed: pyproject.toml
+	$(call environment,-e '.[dev]')
+
+.venv-bench/installed: pyproject.toml tests/benchmarks/peers.txt
+	$(call environment,-e . -r tests/benchmarks/peers.txt)

@@ -1,0 +1,22 @@
+"""The sidecar's entry point. `launch.py` runs it; people use `auditable ledger serve`."""
+
+import logging
+import os
+import signal
+import sys
+
+
+def main(path: str, idle_timeout: str, start_lock: str) -> None:
+    from .directory import Directory
+    from .server import Server
+
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    server = Server(Directory(path), mode="sidecar", idle_timeout=float(idle_timeout))
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, lambda *_: server.stop())
+    server.serve(ready=lambda: os.close(int(start_lock)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

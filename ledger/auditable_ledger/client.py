@@ -1,0 +1,297 @@
+"""A process's way to the ledger.
+
+`observe` hands a record to the spool and returns. Everything else is a request
+to the writer, which is started if need be, and asked again if it dies.
+"""
+
+import atexit
+import contextlib
+import logging
+import os
+import socket
+import threading
+import time
+import weakref
+from typing import Any, TypeVar
+
+import msgspec
+
+from . import launch, protocol, transport
+from .directory import Directory
+from .errors import Busy, Conflict, Unavailable
+from .leases import leases_of
+from .record import RECORD_BYTES, Entry, encode
+from .spool import UNTAGGED, URGENT, Spool, frame
+
+T = TypeVar("T")
+
+MODES = "sidecar", "embedded"
+PROBE_EVERY = 0.25
+_IDLE_CONNECTIONS = 8
+_STARTS = 3
+_LOAD_PAGE = 200
+
+log = logging.getLogger("auditable")
+
+
+class Client:
+    def __init__(
+        self, directory: Directory, *, mode: str = "sidecar", timeout: float = 10, idle_timeout: float = 30
+    ) -> None:
+        self.directory = directory
+        self.timeout = timeout
+        self.leases = leases_of(directory)
+        # An idle writer must outlast the time for which a client takes it to be there.
+        self._idle_timeout = max(idle_timeout, 2 * PROBE_EVERY)
+        self._mode = mode
+        self._embedded = launch.Embedded(directory) if mode == "embedded" else None
+        self._spool = Spool(directory)
+        self._idle: list[socket.socket] = []
+        self._connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._next_probe = 0.0
+        self._unconfirmed = False
+        self._warned = False
+        _clients.add(self)
+
+    def observe(self, entry: Entry, tag: int = UNTAGGED) -> None:
+        """On return the record survives SIGKILL of any process. Waits for neither the disk nor the writer."""
+        self._unconfirmed = True
+        now = time.monotonic()
+        if now < self._next_probe:
+            self._spool.append(frame(entry, tag))
+            return
+        self._next_probe = now + PROBE_EVERY
+        self._spool.check()
+        self._spool.append(frame(entry, tag))
+        self._wake()
+
+    def _wake(self) -> None:
+        try:
+            if not transport.is_listening(self.directory):
+                self._start()
+        except (Unavailable, OSError) as error:
+            self._next_probe = time.monotonic() + 5
+            if not self._warned:
+                self._warned = True
+                log.warning("the ledger is unreachable, so records wait: %s", error)
+
+    def _start(self) -> bool:
+        if self._mode not in MODES:
+            raise Unavailable(f"AUDITABLE_MODE is {self._mode!r}. Set it to sidecar or embedded.")
+        with _no_fork:
+            return self._embedded.start() if self._embedded else launch.spawn(self.directory, self._idle_timeout)
+
+    def append(self, entry: Entry) -> None:
+        """On return the record is on disk, under a signed checkpoint."""
+        self.ask(protocol.Append(entry), type(None))
+
+    def append_outcome(self, entry: Entry) -> None:
+        """Like `append`, but settles for a synced spool if the writer cannot take it now."""
+        try:
+            self.append(entry)
+        except (Unavailable, Conflict):
+            self.spool_durably(entry)
+
+    def spool_durably(self, entry: Entry) -> None:
+        self._unconfirmed = True
+        try:
+            self._spool.check()
+            self._spool.append(frame(entry, URGENT))
+            self._spool.sync()
+        except OSError as error:
+            raise Unavailable(f"neither the ledger nor {self.directory.spool} can be written: {error}") from None
+
+    def flush(self) -> None:
+        """Wait until all that any process has spooled, alive or dead, is on disk."""
+        self._require_spooled()
+        if self.directory.holds_ledger():
+            self.ask(protocol.Flush(), type(None))
+
+    def catch_up(self) -> None:
+        """Flush before a read, but start no writer for a ledger that has nothing waiting."""
+        self._require_spooled()
+        unborn = not self.directory.checkpoint.exists() and launch.is_starting(self.directory)
+        with contextlib.suppress(PermissionError):  # a reader need not be allowed to reach the socket
+            if unborn or self.directory.segments() or transport.is_listening(self.directory):
+                self.ask(protocol.Flush(), type(None))
+
+    def _require_spooled(self) -> None:
+        if error := self._spool.check():
+            raise Unavailable(f"{self.directory} cannot be written: {error}. Check its disk and permissions.")
+
+    def lookup(self, ask: protocol.Lookup) -> protocol.Context:
+        self._require_spooled()  # else the snapshot could be older than what this run has read
+        return self.ask(ask, protocol.Context)
+
+    def load(self, action_ids: list[str]) -> list[protocol.StoredAction]:
+        pages = (action_ids[start : start + _LOAD_PAGE] for start in range(0, len(action_ids), _LOAD_PAGE))
+        return [found for page in pages for found in self.ask(protocol.Load(page), list[protocol.StoredAction])]
+
+    def recover(self) -> str:
+        return self.ask(protocol.Recover(), str, timeout=7 * 86400)
+
+    def status(self) -> protocol.Status | None:
+        """The running writer's status. Starts none."""
+        return self._ask_if_running(protocol.Report())
+
+    def stop(self) -> bool:
+        """Stop the writer and wait until it is gone. Returns False if none ran."""
+        self._unconfirmed = False
+        if self._embedded:
+            self._embedded.stop()
+        status = self._ask_if_running(protocol.Stop())
+        if status and status.mode == "embedded":
+            while transport.is_listening(self.directory) and self._ask_if_running(protocol.Stop()):
+                time.sleep(0.01)
+        launch.wait_for_exit(self.directory, status.pid if status and status.mode == "sidecar" else None)
+        return status is not None
+
+    def _ask_if_running(self, ask: protocol.Operation) -> protocol.Status | None:
+        deadline = time.monotonic() + self.timeout
+        while launch.is_starting(self.directory) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        try:
+            connection = transport.connect(self.directory)
+            if connection is None:
+                return None
+            with connection:
+                reply = self._exchange(connection, self._request(ask, None), self.timeout)
+        except ConnectionError:
+            return None
+        except OSError as error:
+            raise Unavailable(self._unreachable(error, self.timeout)) from None
+        return _decoded(reply, protocol.Status)
+
+    def ask(self, ask: protocol.Operation, answer: type[T], *, timeout: float | None = None) -> T:
+        """Raises Unavailable after `timeout` seconds in which the writer gave no sign of progress."""
+        timeout = self.timeout if timeout is None else timeout
+        deadline = time.monotonic() + timeout
+        request = self._request(ask, deadline)
+        if len(request) > RECORD_BYTES:
+            raise Unavailable(f"the record is larger than {RECORD_BYTES >> 20} MiB. Read less in one gate.")
+        starts, pause = 0, 0.002
+        problem = f"no ledger process came up in {timeout:g} s. See {self.directory.log}."
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                connection = self._connection()
+                if connection is not None:
+                    reply = self._exchange(connection, request, left, timeout)
+                    self._keep(connection)
+                    return _decoded(reply, answer)
+                starts += self._start()
+                if starts > _STARTS:
+                    why = self._embedded.failure if self._embedded else launch.last_words(self.directory)
+                    raise Unavailable(f"the ledger process in {self.directory} keeps stopping: {why}")
+            except Busy as error:
+                problem = str(error)
+            except (ConnectionError, BlockingIOError):
+                pass
+            except OSError as error:
+                raise Unavailable(self._unreachable(error, timeout)) from None
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.02)
+        raise Unavailable(problem)
+
+    def _unreachable(self, error: OSError, timeout: float) -> str:
+        if isinstance(error, TimeoutError):
+            return (
+                f"the ledger process did not answer within {timeout:g} s. It may be stopped, or the database "
+                f"locked by another connection. Its pid is in {self.directory.writer_lock}."
+            )
+        return f"the ledger in {self.directory} cannot be reached: {error}. Check its disk and permissions."
+
+    @staticmethod
+    def _request(ask: protocol.Operation, expires: float | None) -> bytes:
+        return transport.framed(encode(protocol.Request(protocol.VERSION, msgspec.Raw(encode(ask)), expires)))
+
+    def _connection(self) -> socket.socket | None:
+        with contextlib.suppress(IndexError):
+            return self._idle.pop()
+        connection = transport.connect(self.directory)
+        if connection:
+            self._connections.add(connection)
+        return connection
+
+    def _keep(self, connection: socket.socket) -> None:
+        if len(self._idle) < _IDLE_CONNECTIONS:
+            self._idle.append(connection)
+        else:
+            connection.close()
+
+    @staticmethod
+    def _exchange(
+        connection: socket.socket, request: bytes, timeout: float, after_heartbeat: float | None = None
+    ) -> protocol.Reply:
+        try:
+            connection.settimeout(timeout)
+            connection.sendall(request, getattr(socket, "MSG_NOSIGNAL", 0))
+            buffer = bytearray()
+            while (reply := protocol.decode_reply(transport.receive(connection, buffer))).outcome == "working":
+                connection.settimeout(after_heartbeat or timeout)
+        except BaseException:
+            connection.close()
+            raise
+        return reply
+
+    def close(self) -> None:
+        """Hand over what was observed, and let go of every file. The client can be used again."""
+        self._spool.close()
+        if self._unconfirmed and self.directory.segments():
+            self._wake()
+            if self._embedded:
+                with contextlib.suppress(Unavailable):
+                    self.flush()
+        self._unconfirmed = False
+        self._next_probe = 0.0
+        if self._embedded:
+            self._embedded.stop()
+        while self._idle:
+            self._idle.pop().close()
+
+    def _before_fork(self) -> None:
+        # A child must not inherit an open SQLite connection. The next record starts the thread again.
+        if self._embedded:
+            self._embedded.stop()
+            self._next_probe = 0.0
+
+    def _in_child(self) -> None:
+        self._spool.forget()
+        self._idle.clear()
+        for connection in list(self._connections):
+            connection.close()
+        self._next_probe = 0.0
+        self._unconfirmed = False
+
+
+def _decoded(reply: protocol.Reply, answer: type[T]) -> T:
+    if reply.outcome != "ok":
+        raise {"conflict": Conflict, "busy": Busy}.get(reply.outcome, Unavailable)(reply.message)
+    value: Any = msgspec.json.decode(reply.value, type=answer) if reply.value else None
+    return value  # type: ignore[no-any-return]
+
+
+_clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
+# Held while a writer is being started, since a child forked then would inherit its locks and pipes.
+_no_fork = threading.RLock()
+
+
+def _before_fork() -> None:
+    _no_fork.acquire()
+    for client in list(_clients):
+        client._before_fork()
+
+
+def _in_child() -> None:
+    global _no_fork
+    _no_fork = threading.RLock()
+    for client in list(_clients):
+        client._in_child()
+
+
+@atexit.register
+def _at_exit() -> None:
+    for client in list(_clients):
+        client.close()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=lambda: _no_fork.release(), after_in_child=_in_child)

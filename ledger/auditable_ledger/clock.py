@@ -1,0 +1,74 @@
+"""Timestamps and record ids.
+
+Timestamps are ISO 8601 UTC with microseconds, so they sort as text. Within a
+process they never repeat or go back, which is what orders a read after a write.
+
+Tests move the clock with a file that holds an offset in seconds. Its path is in
+the environment, so the sidecar and other child processes move with it.
+"""
+
+import itertools
+import os
+import time
+from datetime import UTC, datetime
+
+OFFSET_VARIABLE = "AUDITABLE_TEST_CLOCK"
+_LAST_SECOND = 253402300799  # the end of the year 9999
+
+_offset_file = os.environ.get(OFFSET_VARIABLE)
+_latest = 0
+_second = (0, "")
+
+
+def follow(offset_file: str | None) -> None:
+    """Take the offset from this file from now on, or from none."""
+    global _offset_file, _latest
+    _offset_file, _latest = offset_file, 0
+
+
+def _offset(path: str) -> int:
+    try:
+        with open(path, "rb") as file:
+            return round(float(file.read()) * 1e6)
+    except (OSError, ValueError):
+        return 0
+
+
+def now() -> str:
+    global _latest, _second
+    micros = time.time_ns() // 1000
+    if _offset_file:
+        micros += _offset(_offset_file)
+    _latest = micros = micros if micros > _latest else _latest + 1
+    whole, fraction = divmod(micros, 1_000_000)
+    cached, prefix = _second
+    if whole != cached:
+        prefix = time.strftime("%Y-%m-%dT%H:%M:%S.", time.gmtime(whole))
+        _second = whole, prefix
+    return f"{prefix}{str(fraction).zfill(6)}Z"
+
+
+def seconds_between(earlier: str, later: str) -> float:
+    return (datetime.fromisoformat(later) - datetime.fromisoformat(earlier)).total_seconds()
+
+
+def after(timestamp: str, seconds: float) -> str:
+    moment = min(datetime.fromisoformat(timestamp).timestamp() + seconds, _LAST_SECOND)
+    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def _new_series() -> None:
+    global _series, _counter
+    _series = f"{int(time.time()):08x}{os.urandom(7).hex()}"
+    _counter = itertools.count(0x1000000)
+
+
+def new_id() -> str:
+    """An id unique across processes. Those of one process ascend, which keeps index inserts local."""
+    return _series + hex(next(_counter))[2:]
+
+
+_series: str
+_counter: "itertools.count[int]"
+_new_series()
+os.register_at_fork(after_in_child=_new_series)

@@ -1,0 +1,34 @@
+"""Every error that the ledger raises."""
+
+
+class LedgerError(Exception):
+    """Base class. The message names the cause and, where there is one, the remedy."""
+
+
+class NoLedger(LedgerError):
+    """The directory holds no ledger."""
+
+
+class Unavailable(LedgerError):
+    """The ledger cannot be reached or cannot write."""
+
+
+class Busy(Unavailable):
+    """Another connection holds the database for now. Trying again may work."""
+
+
+class Conflict(LedgerError):
+    """An action moved on between reading it and writing to it. Nothing was written."""
+
+
+class QueryError(LedgerError):
+    """The SQL is wrong, or is not read-only."""
+
+
+class VerificationError(LedgerError):
+    """The ledger is not what was signed. `seq` is the first bad record, where one can be named."""
+
+    def __init__(self, cause: str, seq: int | None = None) -> None:
+        super().__init__(cause if seq is None else f"record {seq}: {cause}")
+        self.cause = cause
+        self.seq = seq

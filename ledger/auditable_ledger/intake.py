@@ -1,0 +1,140 @@
+"""The writer's side of the spool: find segments, read whole frames, delete what is committed.
+
+Positions live in memory only. After a restart a segment is read from its
+start again, and the records' ids remove the duplicates.
+"""
+
+import fcntl
+import logging
+import os
+from collections.abc import Collection
+from pathlib import Path
+from zlib import crc32
+
+from . import clock
+from .directory import Directory
+from .record import RECORD_BYTES, Body, Entry, decode_entry
+from .spool import FRAME
+
+SMALL_BACKLOG = 64 << 10
+
+log = logging.getLogger("auditable")
+
+
+class Segment:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.done = 0  # every frame before this offset is committed
+        self.whole = 0  # frames up to this offset are known to be complete
+        self.size = 0
+        self.tags: dict[int, int] = {}  # where each tag's last frame ends
+
+    def scan(self) -> None:
+        """Find the frames that arrived since the last scan."""
+        try:
+            if os.stat(self.path).st_size == self.size:
+                return
+            with open(self.path, "rb") as file:
+                file.seek(self.whole)
+                data = file.read(RECORD_BYTES * 2)
+        except FileNotFoundError:
+            return
+        self.size = self.whole + len(data)
+        offset, last, unpack = 0, len(data) - FRAME.size, FRAME.unpack_from
+        while offset <= last:
+            length, _, tag = unpack(data, offset)
+            if length == 0 or offset + length > last:
+                break
+            offset += FRAME.size + length
+            self.tags[tag] = self.whole + offset
+        self.whole += offset
+
+    def read(self, limit: int) -> tuple[list[Entry], int]:
+        """The next entries, about `limit` bytes of them, and the offset at which they end."""
+        entries: list[Entry] = []
+        offset = self.done
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(offset)
+                while offset < self.whole and offset - self.done < limit:
+                    length, checksum, _ = FRAME.unpack(file.read(FRAME.size).ljust(FRAME.size, b"\0"))
+                    entries.append(self._decode(file.read(length), checksum, offset))
+                    offset += FRAME.size + length
+        except FileNotFoundError:
+            return [self._gap("a spool file was deleted before it was read", offset, self.whole)], self.whole
+        return entries, offset
+
+    def _decode(self, data: bytes, checksum: int, offset: int) -> Entry:
+        try:
+            if crc32(data) == checksum:
+                return decode_entry(data.decode())
+        except (ValueError, RecursionError):
+            pass
+        return self._gap("a spooled record was damaged", offset, offset + len(data))
+
+    def _gap(self, cause: str, start: int, end: int) -> Entry:
+        # The id is fixed by the place, so that reading the segment again adds no second gap.
+        facts = {"cause": cause, "bytes": end - start}
+        return Entry(Body("gap", f"{self.path.stem}@{start}", clock.now(), facts=facts))
+
+    def is_closed(self) -> bool:
+        try:
+            with open(self.path, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except FileNotFoundError:
+            pass
+        return True
+
+    def torn_end(self) -> list[Entry]:
+        if self.size <= self.whole:
+            return []
+        return [self._gap("a process stopped in the middle of writing a record", self.whole, self.size)]
+
+
+Targets = dict[Segment, int]
+
+
+class Intake:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._segments: dict[str, Segment] = {}
+        self._unreadable: set[str] = set()
+
+    def refresh(self) -> None:
+        for name in self._directory.segments():
+            if name not in self._segments:
+                self._segments[name] = Segment(self._directory.spool / name)
+        for name, segment in list(self._segments.items()):
+            try:
+                segment.scan()
+            except OSError as error:
+                del self._segments[name]
+                if name not in self._unreadable:
+                    self._unreadable.add(name)
+                    log.error("cannot read a spool file, so its records wait: %s", error)
+
+    def everything(self) -> Targets:
+        return {segment: segment.whole for segment in self._segments.values() if segment.done < segment.whole}
+
+    def tagged(self, tags: Collection[int]) -> Targets:
+        """What must be committed to cover these tags. Small backlogs go too, which keeps the usual order."""
+        targets = {}
+        for segment, end in self.everything().items():
+            if end - segment.done > SMALL_BACKLOG:
+                end = max(segment.tags.get(tag, 0) for tag in tags)
+            if end > segment.done:
+                targets[segment] = end
+        return targets
+
+    def finished(self) -> list[Segment]:
+        """Segments that will get no more frames and have none left to commit."""
+        closed = [s for s in self._segments.values() if s.done >= s.whole and s.is_closed()]
+        for segment in closed:
+            segment.scan()  # it may have grown just before it closed
+        return [segment for segment in closed if segment.done >= segment.whole]
+
+    def remove(self, segment: Segment) -> None:
+        segment.path.unlink(missing_ok=True)
+        del self._segments[segment.path.name]

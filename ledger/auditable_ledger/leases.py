@@ -1,0 +1,118 @@
+"""Exclusive leases on names, across threads, tasks and processes.
+
+Between processes a lease is a POSIX lock on one byte of a file. So the kernel
+frees a dead holder's leases, a restart of the sidecar does not touch them, and
+a forked child inherits none. Within a process a table says who holds each.
+
+POSIX drops all of a process's locks on a file when it closes any descriptor of
+that file. Each path therefore has one table and one descriptor per process.
+"""
+
+import errno
+import fcntl
+import os
+import threading
+from collections.abc import Iterable
+from hashlib import blake2b
+
+from .directory import Directory
+
+
+class Holder:
+    """One gated call or sweep. It may re-enter what its ancestors hold."""
+
+    def __init__(self, parent: "Holder | None" = None) -> None:
+        self.ancestors: tuple[Holder, ...] = (*parent.ancestors, parent) if parent else ()
+        self.thread = threading.get_ident()
+        self.offsets: list[int] = []
+
+
+def _offset(name: str) -> int:
+    return int.from_bytes(blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest()) >> 2
+
+
+def alive(step_id: str) -> str:
+    """The lease that a step holds for as long as it may be carrying out an effect."""
+    return f"step:{step_id}"
+
+
+class Leases:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._descriptor: int | None = None
+        self.forget()
+
+    def forget(self) -> None:
+        self._mutex = threading.RLock()
+        self._held: dict[int, list[Holder]] = {}
+
+    def _file(self) -> int:
+        if self._descriptor is not None and not self._held and os.fstat(self._descriptor).st_nlink == 0:
+            os.close(self._descriptor)  # the ledger was deleted; others will lock its successor's file
+            self._descriptor = None
+        if self._descriptor is None:
+            self._directory.create()
+            self._descriptor = self._directory.open(self._directory.leases, os.O_RDWR, group=0o060)
+        return self._descriptor
+
+    def try_acquire(self, holder: Holder, names: Iterable[str]) -> str | None:
+        """Take every lease or none. Returns None, or a name that someone else holds."""
+        wanted = sorted((_offset(name), name) for name in set(names))
+        with self._mutex:
+            descriptor = self._file()
+            for offset, name in wanted:
+                if offset in self._held and self._held[offset][-1] not in holder.ancestors:
+                    return name
+            for offset, name in wanted:
+                try:
+                    if offset not in self._held:
+                        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+                except OSError as error:
+                    self.release(holder)
+                    if error.errno in (errno.EACCES, errno.EAGAIN):
+                        return name
+                    raise
+                self._held.setdefault(offset, []).append(holder)
+                holder.offsets.append(offset)
+        return None
+
+    def release(self, holder: Holder) -> None:
+        with self._mutex:
+            while holder.offsets:
+                offset = holder.offsets.pop()
+                holders = self._held.get(offset, [])
+                if holder in holders:  # it is not, in a child forked while the lease was held
+                    holders.remove(holder)
+                    if not holders:
+                        del self._held[offset]
+                        fcntl.lockf(self._file_as_opened(), fcntl.LOCK_UN, 1, offset)
+
+    def _file_as_opened(self) -> int:
+        assert self._descriptor is not None
+        return self._descriptor
+
+    def is_free(self, name: str) -> bool:
+        probe = Holder()
+        taken = self.try_acquire(probe, [name])
+        self.release(probe)
+        return taken is None
+
+    def is_held_by_this_thread(self, name: str) -> bool:
+        with self._mutex:
+            holders = self._held.get(_offset(name))
+            return holders is not None and holders[-1].thread == threading.get_ident()
+
+
+_tables: dict[str, Leases] = {}
+
+
+def leases_of(directory: Directory) -> Leases:
+    return _tables.setdefault(os.path.realpath(directory.leases), Leases(directory))
+
+
+def _after_fork() -> None:
+    for table in _tables.values():
+        table.forget()
+
+
+os.register_at_fork(after_in_child=_after_fork)

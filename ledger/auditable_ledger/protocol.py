@@ -1,0 +1,152 @@
+"""What a client may ask the writer, and what it gets back.
+
+Every request can be repeated safely, so a client that loses its connection just asks again.
+Clients send plain SHA-256 digests of keys, arguments and states. The writer keys them before storing.
+"""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from . import record
+from .record import ABSENT, Decision, Entry, Grade, Payload
+
+VERSION = 1
+
+
+class Seen(Struct):
+    """A run's last read of a resource. `payload` holds the state, if the read saw one."""
+
+    step: str
+    at: str
+    grade: Grade
+    payload: Payload | None
+
+
+class Summary(Struct):
+    id: str
+    seq: int
+    gate: str
+    status: record.Status
+    watch_until: str | None
+    reads: list[str]
+    writes: list[str]
+    undoes: str | None
+
+
+class StoredAction(Struct):
+    """An action's present state, with the payloads of the records that made it."""
+
+    id: str
+    seq: int
+    rev: int
+    run: str
+    step: str
+    gate: str
+    status: record.Status
+    verdict: str
+    reason: str | None
+    at: str
+    changed_at: str
+    watch_until: str | None
+    approved_by: str | None
+    approved_until: str | None
+    args_digest: str
+    state_digest: str | None
+    compensation_seq: int | None
+    outcome_seq: int | None
+    in_review: bool
+    last_decision: str | None
+    intent: Payload | None
+    outcome: Payload | None
+    compensation: Payload | None
+
+
+class Context(Struct):
+    """What the ledger knows that bears on a gated call."""
+
+    prior: StoredAction | None
+    same_args: bool
+    seen: dict[str, Seen]
+    decision: Decision | None
+
+
+class Status(Struct):
+    pid: int
+    mode: str
+    records: int | None
+    backlog_bytes: int
+    problem: str | None
+
+
+class Append(Struct, tag=True):
+    """Answered once the entry is on disk, under a signed checkpoint."""
+
+    entry: Entry
+
+
+class Flush(Struct, tag=True):
+    """Answered once all that is in any spool now is on disk."""
+
+
+class Lookup(Struct, tag=True):
+    run: str
+    scopes: list[str]
+    resources: list[str]
+    key_digest: str | None
+    args_digest: str
+
+
+class Keyed(Struct, tag=True):
+    digest: str
+
+
+class Load(Struct, tag=True):
+    actions: list[str]
+
+
+class Attention(Struct, tag=True):
+    """The actions that a sweep must look at: watched at `now`, unsettled, approved or marked for reversal."""
+
+    now: str
+
+
+class Writers(Struct, tag=True):
+    """The actions that wrote these resources, or may have, from `since` on; and older unsettled ones."""
+
+    resources: list[str]
+    since: int
+
+
+class Recover(Struct, tag=True):
+    pass
+
+
+class Report(Struct, tag=True):
+    pass
+
+
+class Stop(Struct, tag=True):
+    pass
+
+
+Operation = Append | Flush | Lookup | Keyed | Load | Attention | Writers | Recover | Report | Stop
+
+
+class Request(Struct):
+    version: int
+    operation: Raw
+    # On the machine's monotonic clock. A writer that wakes after it must not act: the client has given up.
+    expires: float | None = None
+
+
+class Reply(Struct, omit_defaults=True):
+    outcome: Literal["ok", "working", "conflict", "busy", "unavailable"]
+    value: Raw = ABSENT
+    message: str = ""
+
+
+decode_request = msgspec.json.Decoder(Request).decode
+decode_operation = msgspec.json.Decoder(Operation).decode
+decode_reply = msgspec.json.Decoder(Reply).decode

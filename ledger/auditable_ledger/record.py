@@ -1,0 +1,220 @@
+"""What a record is. No I/O. `docs/format.md` describes the same thing for readers of the database.
+
+A record has a body, which is hashed and kept for ever, and a payload beside
+it, of which the body holds only a salted digest. Anything that a user could
+need erased belongs in the payload.
+"""
+
+from hashlib import sha256
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+FORMAT_VERSION = 1
+ABSENT = Raw(b"")
+RECORD_BYTES = 64 << 20
+
+Timestamp = Annotated[str, Meta(min_length=27, max_length=27)]
+Seconds = Annotated[float, Meta(ge=0)]
+Status = Literal[
+    "blocked",
+    "pending_review",
+    "approved",
+    "rejected",
+    "running",
+    "committed",
+    "failed",
+    "in_doubt",
+    "compensating",
+    "compensated",
+    "compensation_failed",
+]
+Grade = Literal["observed", "declared", "inferred"]
+
+# How to turn plain JSON back into typed values: [path, tag] or [path, tag, extra]. Opaque to the ledger.
+Marks = list[list[Any]]
+
+
+class Step(Struct, omit_defaults=True):
+    """A step begins, ends, or both. A record with no `name` only ends it."""
+
+    id: str
+    status: str
+    name: str | None = None
+    started_at: Timestamp | None = None
+    parent: str | None = None
+    kind: str = "tool_call"
+    model: str | None = None
+    action: str | None = None
+
+
+class Change(Struct, omit_defaults=True):
+    """An action moves to `status`.
+
+    The writer admits the change only if `rev` changes came before it. With no
+    `rev`, `holder` must be the step that is, or last was, carrying out the effect.
+    """
+
+    id: str
+    status: Status
+    rev: int | None = None
+    holder: str | None = None
+    verdict: str | None = None
+    # `open` starts a review; any other word is the decision that closes the open one.
+    review: str | None = None
+    by: str | None = None
+    # The rest is set by records of kind `action`.
+    gate: str | None = None
+    blind: bool = False
+    decision: str | None = None
+    watch: Seconds | None = None
+    approval_ttl: Seconds | None = None
+    key_digest: str | None = None
+    args_digest: str | None = None
+    state_digest: str | None = None
+
+
+class Body(Struct, omit_defaults=True):
+    """What a client says. The writer adds `v`, `seq`, `prev_digest` and `payload`."""
+
+    kind: str
+    id: str
+    at: Timestamp
+    run: str | None = None
+    agent: str | None = None
+    step: Step | None = None
+    action: Change | None = None
+    facts: dict[str, Any] | None = None
+
+
+class StoredBody(Body, kw_only=True):
+    v: int
+    seq: int
+    prev_digest: str | None
+    payload: str | None
+
+
+class Touch(Struct, omit_defaults=True):
+    """A read or a write of a resource.
+
+    `scope` marks a read that later gates may rest on: `run` for any gate in the
+    run, or an action's id for the gates nested in it. If such a read is
+    `observed`, the record's result is the resource's state.
+    """
+
+    step: str
+    resource: str
+    mode: Literal["read", "write"]
+    grade: Grade
+    at: Timestamp
+    scope: str | None = None
+
+
+class Edge(Struct):
+    step: str
+    depends_on: str
+    resource: str | None
+    grade: Grade
+
+
+class Read(Struct, omit_defaults=True):
+    """One of a gate's reads, and the step whose view of it is the snapshot."""
+
+    resource: str
+    step: str | None = None
+    age: float | None = None
+
+
+class Decision(Struct, omit_defaults=True):
+    step: str
+    model: str | None = None
+    basis: str | None = None
+
+
+class Detail(Struct, omit_defaults=True):
+    """The small part of a payload: the only one that the ledger parses."""
+
+    touches: list[Touch] = []
+    edges: list[Edge] = []
+    args_marks: Marks = []
+    result_marks: Marks = []
+    error: str | None = None
+    basis: str | None = None
+    key: str | None = None
+    reason: str | None = None
+    note: str | None = None
+    cost: float | None = None
+    reads: dict[str, Read] = {}
+    writes: list[str] = []
+    decision: Decision | None = None
+    # Set on a gated call made inside a compensation: the action being reversed.
+    undoes: str | None = None
+
+
+class Value(Struct, omit_defaults=True):
+    json: Raw
+    marks: Marks = []
+
+
+class Entry(Struct, omit_defaults=True):
+    """A record on its way to the writer. `states` maps a moment, then an alias, to a `Value`."""
+
+    body: Body
+    detail: Detail | None = None
+    args: Raw = ABSENT
+    result: Raw = ABSENT
+    states: Raw = ABSENT
+
+
+class Payload(Struct, array_like=True):
+    """A payload as stored: a hex salt and four JSON texts."""
+
+    salt: str
+    detail: str
+    args: str | None
+    result: str | None
+    states: str | None
+
+    def digest(self) -> str:
+        # JSON text holds no NUL and is never empty, so the parts cannot run into each other.
+        parts = self.salt, self.detail, self.args or "", self.result or "", self.states or ""
+        return sha256("\0".join(parts).encode()).hexdigest()
+
+
+encode = msgspec.json.Encoder().encode
+decode_entry = msgspec.json.Decoder(Entry).decode
+decode_body = msgspec.json.Decoder(StoredBody).decode
+decode_detail = msgspec.json.Decoder(Detail).decode
+decode_states = msgspec.json.Decoder(dict[str, dict[str, Value]]).decode
+
+
+def payload_of(entry: Entry, salt: str) -> Payload | None:
+    if entry.detail is None:
+        return None
+    return Payload(
+        salt,
+        encode(entry.detail).decode(),
+        str(entry.args, "utf-8") or None,
+        str(entry.result, "utf-8") or None,
+        str(entry.states, "utf-8") or None,
+    )
+
+
+def stored_body(body: Body, seq: int, prev_digest: str | None, payload: Payload | None) -> bytes:
+    previous = f'"{prev_digest}"' if prev_digest else "null"
+    digest = f'"{payload.digest()}"' if payload else "null"
+    head = f'{{"v":{FORMAT_VERSION},"seq":{seq},"prev_digest":{previous},"payload":{digest},'
+    return head.encode() + encode(body)[1:]
+
+
+class Record(Struct):
+    """A record with its place in the chain."""
+
+    seq: int
+    record_id: str
+    prev_digest: str | None
+    text: str
+    body: Body
+    detail: Detail | None
+    payload: Payload | None

@@ -1,0 +1,63 @@
+"""Make a ledger writable again after it lost records or its derived tables were changed.
+
+Recovery hides nothing: what it accepts is written into the chain. It cannot
+bring records back, and it refuses a chain that is broken in the middle.
+"""
+
+import contextlib
+import sqlite3
+
+from . import clock
+from .checkpoint import BadNote, Checkpoint
+from .errors import Unavailable, VerificationError
+from .record import Body, Entry
+from .verify import Walk, verify_store
+from .writer import Writer
+
+
+def recover(writer: Writer) -> str:
+    """Returns a sentence that says what was done."""
+    store, outside = writer.store, writer.directory.read_checkpoint()
+    with store.transaction():
+        try:
+            verify_store(store, {"the checkpoint kept outside the database": outside or ""})
+        except (VerificationError, sqlite3.OperationalError) as error:
+            cause = str(error).partition("; `auditable")[0]
+        else:
+            return "The ledger verifies, so there is nothing to recover."
+        own, kept = _opened(store.note(), writer), _opened(outside, writer)
+        walk = Walk(checkpoint.size for checkpoint in (own, kept) if checkpoint)
+        store.clear_derived(store.head()[0])
+        try:
+            walk.run(store.rows(), store)
+        except VerificationError as error:
+            raise Unavailable(f"{error}. A broken chain cannot be recovered: restore a backup first.") from None
+        size = walk.frontier.size
+        signed = size == 0 or any(c and c.size == size and walk.roots[size] == c.root for c in (own, kept))
+        complete = kept is not None and walk.roots.get(kept.size) == kept.root
+        if signed and complete:
+            kind, facts = "repair", dict[str, object](cause=cause)
+            done = f"Rebuilt the derived tables from {size} records, none of them lost."
+        else:
+            kind, facts = "gap", _loss(cause, size, signed, outside, kept)
+            done = f"Recorded a gap after {size} records ({cause}). Keys used in lost records are free again."
+            if not signed:
+                done += " No signature covered the records that remain: the gap says so."
+        entries = [Entry(Body(kind, clock.new_id(), clock.now(), facts=facts))]
+        batch = writer.stage(entries if size else [writer.genesis(), *entries], walk.frontier, walk.last_id)
+    writer.keep_outside(batch.note)
+    writer.reload()
+    return done
+
+
+def _opened(note: str | None, writer: Writer) -> Checkpoint | None:
+    with contextlib.suppress(BadNote):
+        return Checkpoint.open(note or "", writer.signer.key)
+    return None
+
+
+def _loss(cause: str, size: int, signed: bool, note: str | None, kept: Checkpoint | None) -> dict[str, object]:
+    facts: dict[str, object] = {"cause": cause, "earlier_records_were_signed": signed}
+    if kept:
+        facts |= {"records": max(kept.size - size, 0), "abandoned_checkpoint": note}
+    return facts

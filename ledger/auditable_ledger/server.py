@@ -1,0 +1,309 @@
+"""The writer's loop: one thread that serves a Unix socket and drains the spools.
+
+Appends that arrive together share one commit, and none is acknowledged before
+it is on disk. Spools drain in large batches, or in small ones while gates are about.
+"""
+
+import contextlib
+import fcntl
+import os
+import selectors
+import socket
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from msgspec import Raw
+
+from . import faults, protocol, transport
+from .directory import Directory
+from .errors import Busy, Unavailable
+from .intake import Targets
+from .protocol import Reply
+from .record import RECORD_BYTES, encode
+from .service import Service
+from .spool import URGENT, run_tag
+
+POLL = 0.025
+TIDY_EVERY = 0.2
+HEARTBEAT = 0.2
+RETRY_AFTER = 1.0
+GATES_ABOUT = 0.05
+LARGE_BATCH = 2 << 20
+SMALL_BATCH = 24 << 10
+
+
+class Peer:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.received = bytearray()
+        self.unsent = bytearray()
+
+
+@dataclass
+class Waiting:
+    """A request that is answered once the spools have been committed up to `targets`."""
+
+    peer: Peer
+    ask: protocol.Operation
+    targets: Targets
+    heard: float
+
+
+class Server:
+    def __init__(self, directory: Directory, *, mode: str, idle_timeout: float | None) -> None:
+        self._directory = directory
+        self._mode = mode
+        self._idle_timeout = idle_timeout
+        self._service = Service(directory)
+        self._appends: list[tuple[Peer, protocol.Append]] = []
+        self._waiting: list[Waiting] = []
+        self._stopping = False
+        self._last_work = time.monotonic()
+        self._last_gate = self._next_poll = self._next_tidy = 0.0
+
+    def stop(self) -> None:
+        """Ask the loop to end. Safe from a signal handler or another thread."""
+        self._stopping = True
+
+    def serve(self, ready: Callable[[], None] = lambda: None, patience: float = 60) -> bool:
+        """Serve until stopped or idle. Returns False, having done nothing, if another writer serves."""
+        self._directory.create()
+        with contextlib.ExitStack() as stack:
+            self._lock = self._directory.open(self._directory.writer_lock, os.O_RDWR)
+            stack.callback(os.close, self._lock)
+            if not self._take_lock(patience):
+                return False
+            stack.callback(self._service.close)
+            self._selector = stack.enter_context(selectors.DefaultSelector())
+            stack.callback(self._hang_up)
+            with self._listening():
+                ready()
+                while not self._stopping:
+                    self._turn()
+            self._finish()
+        return True
+
+    def _take_lock(self, patience: float) -> bool:
+        deadline = time.monotonic() + patience
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.ftruncate(self._lock, 0)
+                with contextlib.suppress(OSError):
+                    os.pwrite(self._lock, b"%d\n" % os.getpid(), 0)
+                return True
+            # A holder that does not listen is starting or finishing.
+            if self._stopping or transport.is_listening(self._directory) or time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+
+    @contextlib.contextmanager
+    def _listening(self) -> Iterator[None]:
+        self._directory.socket.unlink(missing_ok=True)
+        with socket.socket(socket.AF_UNIX) as listener:
+            with transport.address(self._directory) as name:
+                listener.bind(name)
+            self._directory.socket.chmod(self._directory.mode(group=0o060))
+            listener.listen(1024)
+            listener.setblocking(False)
+            self._listener = listener
+            self._selector.register(listener, selectors.EVENT_READ)
+            try:
+                yield
+            finally:
+                self._selector.unregister(listener)
+                if self._is_at_home():
+                    self._directory.socket.unlink(missing_ok=True)
+
+    def _is_at_home(self) -> bool:
+        """False once the directory was deleted, moved or replaced."""
+        try:
+            return os.path.samestat(os.fstat(self._lock), os.stat(self._directory.writer_lock))
+        except OSError:
+            return False
+
+    def _finish(self) -> None:
+        # A client that found us listening after it wrote a record relies on this last pass.
+        if self._is_at_home():
+            with contextlib.suppress(Unavailable):
+                self._service.intake.refresh()
+                while targets := self._service.intake.everything():
+                    self._service.drain(targets, LARGE_BATCH)
+                self._service.tidy()
+
+    def _hang_up(self) -> None:
+        for key in list(self._selector.get_map().values()):
+            self._drop(key.data)
+
+    def _turn(self) -> None:
+        timeout = 0.0 if self._waiting else max(self._next_poll - time.monotonic(), 0)
+        for key, events in self._selector.select(min(timeout, TIDY_EVERY)):
+            if key.data is None:
+                self._accept()
+            elif events & selectors.EVENT_WRITE:
+                self._send(key.data, b"")
+            else:
+                self._receive(key.data)
+        if self._appends:
+            self._commit_appends()
+        if self._waiting:
+            self._serve_waiting()
+        if time.monotonic() >= self._next_poll:
+            self._background()
+
+    def _accept(self) -> None:
+        try:
+            connection = self._listener.accept()[0]
+        except OSError:
+            time.sleep(0.001)  # out of descriptors, perhaps: let others close theirs
+            return
+        connection.setblocking(False)
+        self._selector.register(connection, selectors.EVENT_READ, Peer(connection))
+
+    def _drop(self, peer: Peer) -> None:
+        if peer.connection.fileno() != -1:
+            self._selector.unregister(peer.connection)
+            peer.connection.close()
+
+    def _receive(self, peer: Peer) -> None:
+        try:
+            chunk = peer.connection.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            chunk = b""
+        peer.received += chunk
+        if not chunk or len(peer.received) > RECORD_BYTES:
+            self._drop(peer)
+            return
+        while (data := transport.take_frame(peer.received)) is not None:
+            try:
+                self._dispatch(peer, protocol.decode_request(data.decode()))
+            except (ValueError, RecursionError) as error:
+                self._reply(peer, Reply("unavailable", message=f"the request was malformed: {error}"))
+
+    def _send(self, peer: Peer, data: bytes) -> None:
+        was_blocked = bool(peer.unsent)
+        peer.unsent += data
+        try:
+            del peer.unsent[: peer.connection.send(peer.unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._drop(peer)
+            return
+        if was_blocked != bool(peer.unsent):
+            events = selectors.EVENT_WRITE if peer.unsent else selectors.EVENT_READ
+            self._selector.modify(peer.connection, events, peer)
+
+    def _reply(self, peer: Peer, reply: Reply) -> None:
+        self._send(peer, transport.framed(encode(reply)))
+
+    def _dispatch(self, peer: Peer, request: protocol.Request) -> None:
+        ask = protocol.decode_operation(request.operation)
+        now = time.monotonic()
+        if isinstance(ask, protocol.Stop | protocol.Report):
+            self._stopping = self._stopping or isinstance(ask, protocol.Stop)
+            self._reply(peer, Reply("ok", Raw(encode(self._status()))))
+            return
+        self._last_work = now
+        if request.version != protocol.VERSION:
+            message = "the ledger process is from another release. Run `auditable ledger stop`, then try again."
+            self._reply(peer, Reply("unavailable", message=message))
+        elif request.expires is not None and now > request.expires:
+            self._reply(peer, Reply("busy", message="the ledger process did not answer in time"))
+        elif isinstance(ask, protocol.Append):
+            self._last_gate = now
+            self._appends.append((peer, ask))
+        else:
+            intake = self._service.intake
+            targets = {}
+            if isinstance(ask, protocol.Flush):
+                intake.refresh()
+                targets = intake.everything()
+            elif isinstance(ask, protocol.Lookup):
+                self._last_gate = now
+                intake.refresh()
+                targets = intake.tagged([URGENT, run_tag(ask.run)])
+            self._waiting.append(Waiting(peer, ask, targets, now))
+
+    def _status(self) -> protocol.Status:
+        size = self._service.size()
+        self._service.intake.refresh()
+        backlog = sum(end - segment.done for segment, end in self._service.intake.everything().items())
+        return protocol.Status(os.getpid(), self._mode, size, backlog, self._service.problem)
+
+    def _commit_appends(self) -> None:
+        appends, self._appends = self._appends, []
+        try:
+            refused = self._service.commit([ask.entry for _, ask in appends])
+        except Unavailable as error:
+            for peer, _ in appends:
+                self._reply(peer, _failure(error))
+            return
+        faults.point("ledger.before_acknowledge")
+        for peer, ask in appends:
+            why = refused.get(ask.entry.body.id)
+            self._reply(peer, Reply("conflict", message=why) if why else Reply("ok"))
+
+    def _serve_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        gates = [request for request in waiting if isinstance(request.ask, protocol.Lookup)]
+        targets: Targets = {}
+        for request in gates or waiting:
+            for segment, end in request.targets.items():
+                if segment.done < end:
+                    targets[segment] = max(end, targets.get(segment, 0))
+        try:
+            if targets:
+                self._service.drain(targets, LARGE_BATCH if gates else self._batch_size())
+        except Unavailable as error:
+            for request in waiting:
+                self._reply(request.peer, _failure(error))
+            return
+        now = time.monotonic()
+        for request in waiting:
+            if all(segment.done >= end for segment, end in request.targets.items()):
+                self._reply(request.peer, self._answer(request.ask))
+                continue
+            self._waiting.append(request)
+            if now - request.heard > HEARTBEAT:
+                request.heard = self._last_work = now
+                self._reply(request.peer, Reply("working"))
+
+    def _answer(self, ask: protocol.Operation) -> Reply:
+        try:
+            return Reply("ok", Raw(encode(self._service.answer(ask))))
+        except Unavailable as error:
+            return _failure(error)
+
+    def _batch_size(self) -> int:
+        return SMALL_BATCH if time.monotonic() - self._last_gate < GATES_ABOUT else LARGE_BATCH
+
+    def _background(self) -> None:
+        now = time.monotonic()
+        self._next_poll = now + POLL
+        if not self._is_at_home() or not self._directory.socket.exists():
+            self.stop()
+            return
+        intake = self._service.intake
+        try:
+            intake.refresh()
+            if targets := intake.everything():
+                self._service.drain(targets, self._batch_size())
+                self._last_work = now
+                if intake.everything():
+                    self._next_poll = now
+            if now >= self._next_tidy:
+                self._next_tidy = now + TIDY_EVERY
+                if self._service.tidy():
+                    self._last_work = now
+        except Unavailable:
+            self._next_poll = now + RETRY_AFTER
+        if self._idle_timeout is not None and now - self._last_work > self._idle_timeout:
+            self.stop()
+
+
+def _failure(error: Unavailable) -> Reply:
+    return Reply("busy" if isinstance(error, Busy) else "unavailable", message=str(error))

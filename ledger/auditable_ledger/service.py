@@ -1,0 +1,182 @@
+"""What the writer does for its clients, apart from sockets: drain spools, notice deaths, answer questions."""
+
+import contextlib
+import logging
+import sqlite3
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from . import clock, protocol
+from .directory import Directory
+from .errors import Busy, LedgerError, Unavailable
+from .intake import Intake, Targets
+from .leases import alive, leases_of
+from .record import Body, Change, Detail, Entry, Step
+from .recovery import recover
+from .spool import URGENT
+from .stores import questions
+from .writer import Writer
+
+log = logging.getLogger("auditable")
+
+_CODES_THAT_PASS = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+
+
+class Service:
+    def __init__(self, directory: Directory) -> None:
+        self.directory = directory
+        self.intake = Intake(directory)
+        self.problem: str | None = None
+        self._writer: Writer | None = None
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            with contextlib.suppress(OSError, sqlite3.Error):
+                writer.close()
+
+    @contextlib.contextmanager
+    def _writing(self, *, sound: bool = True) -> Iterator[Writer]:
+        """The writer, opened if need be. A failure comes out as Unavailable; the next use starts afresh."""
+        try:
+            if self._writer and self._writer.is_replaced():
+                self.close()
+            if self._writer is None:
+                self._writer = Writer(self.directory)
+            if sound:
+                self._writer.require_sound()
+            yield self._writer
+        except (LedgerError, OSError, sqlite3.Error) as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _CODES_THAT_PASS:
+                raise Busy(f"{self.directory.database} is locked by another connection. Close it.") from None
+            message = str(error) if isinstance(error, LedgerError) else self._explained(error)
+            if message != self.problem:
+                log.error("%s", message)
+            self.problem = message
+            self.close()
+            raise Unavailable(message) from None
+        self.problem = None
+
+    def _explained(self, error: Exception) -> str:
+        text = str(error)
+        if "full" in text or "No space" in text:
+            remedy = "Free some space on its disk."
+        elif "readonly" in text or isinstance(error, OSError) or "unable to open" in text or "I/O" in text:
+            remedy = "Check its disk, and the permissions of its directory."
+        else:
+            remedy = "Run `auditable verify`; then restore a backup or run `auditable ledger recover`."
+        return f"{self.directory.database} cannot be written: {text}. {remedy}"
+
+    def commit(self, entries: Sequence[Entry]) -> dict[str, str]:
+        with self._writing() as writer:
+            return writer.commit(entries)
+
+    def drain(self, targets: Targets, limit: int) -> None:
+        """Commit about `limit` bytes of spooled records, shared among the targets."""
+        entries: list[Entry] = []
+        ends = {}
+        for segment, end in targets.items():
+            found, ends[segment] = segment.read(min(max(limit // len(targets), 1), end - segment.done))
+            entries += found
+        with self._writing() as writer:
+            refused = writer.commit(entries)
+            if refused:
+                writer.commit([gap for entry in entries if (gap := _unplaced(entry, refused))])
+        for segment, end in ends.items():
+            segment.done = end
+
+    def tidy(self) -> bool:
+        """Delete finished segments, and record what became of actions whose process died.
+
+        Returns whether any action is still under way.
+        """
+        with self._writing() as writer:
+            for segment in self.intake.finished():
+                if torn := segment.torn_end():
+                    writer.commit(torn)
+                self.intake.remove(segment)
+            under_way = questions.under_way(writer.store)
+        self._bury(under_way)
+        return bool(under_way)
+
+    def _bury(self, actions: dict[str, questions.Standing]) -> None:
+        with self._writing() as writer:
+            leases = leases_of(self.directory)
+            dead = {id: row for id, row in actions.items() if leases.is_free(alive(row.holder or ""))}
+            if dead:
+                # A holder spools its outcome, if it must, before it lets go. Look only now.
+                self.intake.refresh()
+                if targets := self.intake.tagged([URGENT]):
+                    self.drain(targets, sum(targets.values()))
+                writer.commit([_abandoned(id, row) for id, row in dead.items()])
+
+    def lookup(self, ask: protocol.Lookup) -> protocol.Context:
+        with self._writing() as writer:
+            store, args_digest = writer.store, writer.digest_key.digest(ask.args_digest)
+            if ask.key_digest:
+                action_id = questions.owner_of_key(store, writer.digest_key.digest(ask.key_digest))
+            else:
+                action_id = questions.held_without_key(store, args_digest)
+            prior = None
+            if action_id:
+                row = questions.standing(store, action_id)
+                if row and row.status in ("running", "compensating"):
+                    self._bury({action_id: row})
+                prior = questions.load(store, action_id)
+            seen = {name: questions.last_read(store, ask.run, name, ask.scopes) for name in ask.resources}
+            return protocol.Context(
+                prior,
+                prior is not None and prior.args_digest == args_digest,
+                {name: read for name, read in seen.items() if read},
+                questions.last_decision(store, ask.run),
+            )
+
+    def answer(self, ask: protocol.Operation) -> object:
+        if isinstance(ask, protocol.Lookup):
+            return self.lookup(ask)
+        if isinstance(ask, protocol.Flush):
+            self.tidy()
+            return None
+        with self._writing(sound=not isinstance(ask, protocol.Recover)) as writer:
+            match ask:
+                case protocol.Load(actions):
+                    return [found for id in actions if (found := questions.load(writer.store, id))]
+                case protocol.Attention(now):
+                    return questions.needing_attention(writer.store, now)
+                case protocol.Writers(resources, since):
+                    return questions.writers(writer.store, resources, since)
+                case protocol.Keyed(digest):
+                    return writer.digest_key.digest(digest)
+                case protocol.Recover():
+                    return recover(writer)
+        raise AssertionError(ask)
+
+    def size(self) -> int | None:
+        try:
+            with self._writing() as writer:
+                return writer.frontier.size
+        except Unavailable:
+            return None
+
+
+def _abandoned(action_id: str, row: questions.Standing) -> Entry:
+    if row.status == "running":
+        kind, change = "outcome", Change(action_id, "in_doubt", row.rev)
+        detail = Detail(error="its process ended, or lost the ledger, before recording an outcome")
+    else:
+        kind, change = "compensation", Change(action_id, "compensation_failed", row.rev, review="open")
+        cause = "its compensation was interrupted, and may or may not have happened"
+        detail = Detail(error=cause, reason=cause)
+    step = Step(row.holder or action_id, "interrupted")
+    return Entry(Body(kind, clock.new_id(), clock.now(), row.run, step=step, action=change), detail)
+
+
+def _unplaced(entry: Entry, refused: dict[str, str]) -> Entry | None:
+    """A spooled outcome that fits no action is kept, as a gap."""
+    body, change = entry.body, entry.body.action
+    # An attempt that gave up before its effect says so, not knowing whether its intent arrived.
+    if body.id not in refused or change is None or (body.step and body.step.status == "refused"):
+        return None
+    facts = {"cause": f"an outcome came too late: {refused[body.id]}", "reported": change.status}
+    return replace(entry, body=Body("gap", body.id, body.at, facts=facts))

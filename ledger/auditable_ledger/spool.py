@@ -1,0 +1,144 @@
+"""A process's outbox: append-only files that the writer reads and then deletes.
+
+One `write` puts a record beyond the reach of SIGKILL, of the agent or of the
+sidecar, without waiting for the disk. A power cut can still lose what the
+writer had not committed.
+
+A process holds a lock on the segment that it is writing, so a segment that
+can be locked is complete.
+"""
+
+import fcntl
+import logging
+import os
+import struct
+import threading
+from collections import deque
+from zlib import crc32
+
+from . import clock
+from .directory import SPOOL_SUFFIX, Directory, sync_directory
+from .record import Body, Entry, encode
+
+# Length, CRC-32 and tag. The tag lets a gate wait for the few records that it needs, not for a backlog.
+FRAME = struct.Struct("<IIH")
+UNTAGGED, URGENT = 0, 1
+SEGMENT_BYTES = 8 << 20
+MEMORY_BYTES = 32 << 20
+
+log = logging.getLogger("auditable")
+
+
+def run_tag(run: str) -> int:
+    return crc32(run.encode()) % 65534 + 2
+
+
+def frame(entry: Entry, tag: int = UNTAGGED) -> bytes:
+    data = encode(entry)
+    return FRAME.pack(len(data), crc32(data), tag) + data
+
+
+def gap(cause: str, **facts: object) -> Entry:
+    return Entry(Body("gap", clock.new_id(), clock.now(), facts={"cause": cause, **facts}))
+
+
+class Spool:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._descriptor: int | None = None
+        self._size = self._partial = 0
+        self.forget()
+
+    def forget(self) -> None:
+        """Start afresh. In a forked child, the segment and whatever waits stay the parent's."""
+        self._lock = threading.RLock()  # a finaliser or signal handler can record in mid-append
+        self._close()
+        self._waiting: deque[bytes] = deque()
+        self._waiting_bytes = 0
+        self._lost = 0
+        self._draining = False
+        self._error: OSError | None = None
+
+    def append(self, data: bytes) -> None:
+        """Never raises. What cannot be written waits in memory; what does not fit there is counted."""
+        with self._lock:
+            if self._waiting_bytes > MEMORY_BYTES:
+                self._lost += 1
+            else:
+                self._waiting.append(data)
+                self._waiting_bytes += len(data)
+            self._drain()
+
+    def sync(self) -> None:
+        """Put all that was appended on the disk, or raise OSError."""
+        with self._lock:
+            self.check()
+            if self._error:
+                raise self._error
+            if self._descriptor is not None:
+                os.fsync(self._descriptor)
+                sync_directory(self._directory.spool)
+
+    def check(self) -> OSError | None:
+        """Write what waits, and notice a deleted segment. Returns the error if records still wait."""
+        with self._lock:
+            if self._descriptor is not None and os.fstat(self._descriptor).st_nlink == 0:
+                self._close()
+                self.append(frame(gap("a spool file was deleted while its process was writing to it")))
+            self._drain()
+            return self._error
+
+    def close(self) -> None:
+        with self._lock:
+            self._drain()
+            self._close()
+            if self._waiting or self._lost:
+                count = len(self._waiting) + self._lost
+                log.error("%d records never reached %s: %s", count, self._directory, self._error)
+
+    def _drain(self) -> None:
+        if self._draining:
+            return
+        self._draining = True
+        try:
+            while self._waiting:
+                self._write(self._waiting[0])
+                self._waiting_bytes -= len(self._waiting.popleft())
+            if self._lost:
+                self._write(frame(gap("the spool could not be written", records=self._lost)))
+                self._lost = 0
+            self._error = None
+        except OSError as error:
+            if self._error is None:
+                log.warning("cannot write to %s, so records wait in memory: %s", self._directory, error)
+            self._error = error.with_traceback(None)
+        finally:
+            self._draining = False
+
+    def _write(self, data: bytes) -> None:
+        if self._descriptor is None or self._size > SEGMENT_BYTES:
+            self._close()
+            self._descriptor = self._open()
+        # After a short write the next attempt finishes the frame, so that the segment stays readable.
+        while self._partial < len(data):
+            self._partial += os.write(self._descriptor, data[self._partial :])
+        self._size += self._partial
+        self._partial = 0
+
+    def _open(self) -> int:
+        self._directory.create()
+        draft = self._directory.spool / clock.new_id()
+        descriptor = self._directory.open(draft, os.O_WRONLY | os.O_APPEND, group=0o060)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            draft.rename(draft.with_suffix(SPOOL_SUFFIX))
+        except OSError:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        self._size = self._partial = 0
+        if descriptor is not None:
+            os.close(descriptor)

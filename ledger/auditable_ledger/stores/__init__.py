@@ -1,0 +1,1 @@
+"""Where records are kept. All of the ledger's SQL is in this package."""

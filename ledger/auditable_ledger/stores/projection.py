@@ -1,0 +1,147 @@
+"""Derive the query tables from records.
+
+The writer and the verifier both run this code, so it may depend on nothing but
+the records and their order: not on the clock, nor on how they were batched.
+"""
+
+import sqlite3
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .. import clock
+from ..merkle import Node
+from ..record import Change, Detail, Record
+
+LOWEST_STORED_LEVEL = 4  # lower nodes are cheaper to hash again than to keep
+FOR_EVER = "9999-12-31T23:59:59.000000Z"
+_NO_DETAIL = Detail()
+
+_RUN = """INSERT INTO runs VALUES (?, ?, ?, ?) ON CONFLICT (run_id) DO UPDATE
+SET agent = coalesce(agent, excluded.agent), started_at = min(started_at, excluded.started_at)
+WHERE agent IS NULL AND excluded.agent IS NOT NULL OR excluded.started_at < started_at"""
+# A step's end can arrive before its start, if they took different roads. The end wins either way.
+_STEP = """INSERT INTO step_rows VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+ON CONFLICT (step_id) DO UPDATE SET
+    (parent_id, kind, name, agent, model, started_at, action_id, seq) = (
+        iif(name IS NULL, excluded.parent_id, parent_id), iif(name IS NULL, excluded.kind, kind),
+        coalesce(name, excluded.name), coalesce(agent, excluded.agent), coalesce(model, excluded.model),
+        coalesce(started_at, excluded.started_at), coalesce(action_id, excluded.action_id),
+        iif(name IS NULL, excluded.seq, seq)),
+    status = iif(excluded.end_seq IS NULL, status, excluded.status),
+    ended_at = coalesce(excluded.ended_at, ended_at),
+    end_seq = coalesce(excluded.end_seq, end_seq)"""
+_TOUCH = "INSERT OR IGNORE INTO touches VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+_EDGE = "INSERT OR IGNORE INTO edges VALUES (?, ?, ?, ?, ?)"
+
+Row = tuple[Any, ...]
+
+
+def project(db: sqlite3.Connection, records: Sequence[Record], nodes: Iterable[Node]) -> None:
+    runs: list[Row] = []
+    steps: list[Row] = []
+    touches: list[Row] = []
+    edges: list[Row] = []
+    for record in records:
+        seq, body, detail = record.seq, record.body, record.detail or _NO_DETAIL
+        run, step = body.run, body.step
+        if run is not None:
+            runs.append((run, body.agent, (step and step.started_at) or body.at, seq))
+        if step is not None:
+            ended_at, end_seq = (None, None) if step.status == "running" else (body.at, seq)
+            what = step.id, run, step.parent, step.kind, step.name, body.agent, step.model, step.status
+            steps.append((*what, step.started_at, ended_at, step.action, seq, end_seq))
+        for t in detail.touches:
+            touches.append((t.step, run, t.resource, t.mode, t.grade, t.at, t.scope, seq))
+        for e in detail.edges:
+            edges.append((e.step, e.depends_on, e.resource or "", e.grade, seq))
+    ids = [(record.body.id, record.seq) for record in records]
+    tree = [node for node in nodes if node[0] >= LOWEST_STORED_LEVEL]
+    for sql, rows in (
+        ("INSERT OR IGNORE INTO client_ids VALUES (?, ?)", ids),
+        ("INSERT INTO tree VALUES (?, ?, ?)", tree),
+        (_RUN, runs),
+        (_STEP, steps),
+        (_TOUCH, touches),
+        (_EDGE, edges),
+    ):
+        if rows:
+            db.executemany(sql, rows)
+    for record in records:
+        if record.body.action is not None:
+            _change(db, record, record.body.action, record.detail or _NO_DETAIL)
+
+
+def _change(db: sqlite3.Connection, record: Record, change: Change, detail: Detail) -> None:
+    row = db.execute(
+        "SELECT status, rev, step_id, watch, approval_ttl FROM actions WHERE action_id = ?", (change.id,)
+    ).fetchone()
+    status, rev, step_id, watch, approval_ttl = row or (None, 0, None, None, None)
+    body, at = record.body, record.body.at
+    result = record.payload.result if record.payload else None
+
+    new: dict[str, Any] = {"status": change.status, "rev": rev + 1}
+    optional = {"verdict": change.verdict, "holder": change.holder, "reason": detail.reason}
+    new |= {column: value for column, value in optional.items() if value is not None}
+    if change.status != status:
+        new |= {"changed_at": at, "error": detail.error}
+    if body.kind == "action":
+        new |= {
+            "step_id": body.step.id if body.step else change.id,
+            "run_id": body.run,
+            "gate": change.gate or "",
+            "key": detail.key,
+            "blind": change.blind,
+            "cost": detail.cost,
+            "args": record.payload.args if record.payload else None,
+            "decision_id": change.decision,
+            "started_at": at,
+            "watch": change.watch,
+            "approval_ttl": change.approval_ttl,
+            "key_digest": change.key_digest,
+            "args_digest": change.args_digest,
+            "state_digest": change.state_digest,
+            "approved_by": change.by,
+            "approved_until": None,
+            "intent_seq": record.seq,
+        }
+    if change.status == "committed" and status != "committed":
+        new["watch_until"] = clock.after(at, watch) if watch else None
+        if body.kind == "outcome":
+            new |= {"result": result, "outcome_seq": record.seq}
+    if change.status == "approved":
+        new |= {"approved_by": change.by, "approved_until": clock.after(at, approval_ttl or 0)}
+    if change.status == status == "committed" and change.review in ("approved", "rejected"):
+        new["watch_until"] = at if change.review == "approved" else FOR_EVER
+    if change.status == "compensated":
+        new["watch_until"] = None
+    if body.kind == "compensation" and record.payload and record.payload.states:
+        new["compensation_seq"] = record.seq
+    if change.review:
+        new["last_decision"] = None if change.review == "open" else change.review
+
+    if row is None:
+        new |= {"action_id": change.id, "seq": record.seq}
+        db.execute(f"INSERT INTO actions ({', '.join(new)}) VALUES ({', '.join('?' * len(new))})", [*new.values()])
+    else:
+        columns = ", ".join(f"{column} = ?" for column in new)
+        db.execute(f"UPDATE actions SET {columns} WHERE action_id = ?", [*new.values(), change.id])
+    if change.status == "failed":
+        db.execute("DELETE FROM touches WHERE step_id = ? AND mode = 'write'", (step_id,))
+    if change.review or (change.status != status and status in ("in_doubt", "compensation_failed")):
+        _review(db, record, change, detail)
+
+
+def _review(db: sqlite3.Connection, record: Record, change: Change, detail: Detail) -> None:
+    if change.review == "open":
+        db.execute(
+            """INSERT INTO reviews (action_id, reason, opened_at, seq) SELECT ?1, ?2, ?3, ?4
+            WHERE NOT EXISTS (SELECT 1 FROM reviews WHERE action_id = ?1 AND decision IS NULL)""",
+            (change.id, detail.reason, record.body.at, record.seq),
+        )
+    else:
+        # With no decision, the doubt that the review asked about was settled without a person.
+        db.execute(
+            """UPDATE reviews SET decision = ?, decided_by = ?, decided_at = ?, note = ?
+            WHERE action_id = ? AND decision IS NULL""",
+            (change.review or "settled", change.by, record.body.at, detail.note, change.id),
+        )

@@ -1,0 +1,131 @@
+"""What gates and sweeps ask of the derived tables."""
+
+from typing import Any, NamedTuple
+
+from ..protocol import Seen, StoredAction, Summary
+from ..record import Decision, Payload, decode_detail, encode
+from .schema import HELD, HOLDS_KEY, WAITING
+from .sqlite import Store
+
+
+class Standing(NamedTuple):
+    status: str
+    rev: int
+    holder: str | None
+    run: str
+
+
+def _payload(store: Store, seq: int | None) -> Payload | None:
+    if seq is None:
+        return None
+    sql = "SELECT salt, detail, args, result, states FROM payloads WHERE seq = ?"
+    row = store.db.execute(sql, (seq,)).fetchone()
+    return Payload(*row) if row else None
+
+
+def standing(store: Store, action_id: str) -> Standing | None:
+    sql = "SELECT status, rev, holder, run_id FROM actions WHERE action_id = ?"
+    row = store.db.execute(sql, (action_id,)).fetchone()
+    return Standing(*row) if row else None
+
+
+def under_way(store: Store) -> dict[str, Standing]:
+    rows = store.db.execute(
+        f"""SELECT action_id, status, rev, holder, run_id FROM actions
+        WHERE {WAITING} AND status IN ('running', 'compensating')"""
+    )
+    return {row[0]: Standing(*row[1:]) for row in rows}
+
+
+def owner_of_key(store: Store, key_digest: str) -> str | None:
+    sql = f"SELECT action_id FROM actions WHERE key_digest = ? AND {HOLDS_KEY}"
+    row = store.db.execute(sql, (key_digest,)).fetchone()
+    return row[0] if row else None
+
+
+def held_without_key(store: Store, args_digest: str) -> str | None:
+    sql = f"SELECT action_id FROM actions WHERE args_digest = ? AND {HELD} AND +key_digest IS NULL"
+    row = store.db.execute(sql, (args_digest,)).fetchone()
+    return row[0] if row else None
+
+
+def load(store: Store, action_id: str) -> StoredAction | None:
+    row = store.db.execute(
+        """SELECT action_id, intent_seq, rev, run_id, step_id, gate, status, verdict, reason, started_at,
+            changed_at, watch_until, approved_by, approved_until, args_digest, state_digest,
+            compensation_seq, outcome_seq,
+            EXISTS (SELECT 1 FROM reviews AS r WHERE r.action_id = a.action_id AND decision IS NULL),
+            last_decision
+        FROM actions AS a WHERE action_id = ?""",
+        (action_id,),
+    ).fetchone()
+    if row is None:
+        return None
+    fields: list[Any] = [*row[:18], bool(row[18]), row[19]]
+    fields += [_payload(store, seq) for seq in (row[1], row[17], row[16])]
+    return StoredAction(*fields)
+
+
+def last_read(store: Store, run: str, resource: str, scopes: list[str]) -> Seen | None:
+    """The run's last read that saw the state; failing that, its last read of any kind."""
+    for grade in ("observed", "declared", "inferred"):
+        row = store.db.execute(
+            f"""SELECT step_id, at, grade, seq FROM touches INDEXED BY snapshots
+            WHERE run_id = ? AND resource = ? AND grade = ? AND scope IS NOT NULL
+                AND scope IN ({", ".join("?" * len(scopes))})
+            ORDER BY at DESC LIMIT 1""",
+            (run, resource, grade, *scopes),
+        ).fetchone()
+        if row:
+            payload = _payload(store, row[3]) if grade == "observed" else None
+            if payload:
+                payload.args = None
+            return Seen(row[0], row[1], row[2], payload)
+    return None
+
+
+def last_decision(store: Store, run: str) -> Decision | None:
+    row = store.db.execute(
+        """SELECT step_id, model, (SELECT detail FROM payloads WHERE seq = s.seq)
+        FROM step_rows AS s INDEXED BY decisions
+        WHERE run_id = ? AND kind = 'decision' ORDER BY started_at DESC LIMIT 1""",
+        (run,),
+    ).fetchone()
+    return Decision(row[0], row[1], decode_detail(row[2]).basis if row[2] else None) if row else None
+
+
+_SUMMARY = """SELECT a.action_id, a.intent_seq, a.gate, a.status, a.watch_until,
+    (SELECT detail FROM payloads WHERE seq = a.intent_seq)"""
+
+
+def _summaries(store: Store, sql: str, *params: object) -> list[Summary]:
+    found = []
+    for action_id, seq, gate, status, watch_until, text in store.db.execute(sql, params):
+        detail = decode_detail(text or "{}")
+        reads = [read.resource for read in detail.reads.values()]
+        found.append(Summary(action_id, seq, gate, status, watch_until, reads, detail.writes, detail.undoes))
+    return sorted(found, key=lambda summary: summary.seq)
+
+
+def needing_attention(store: Store, now: str) -> list[Summary]:
+    return _summaries(
+        store,
+        f"""{_SUMMARY} FROM actions AS a WHERE watch_until > ? AND +status = 'committed'
+        UNION ALL {_SUMMARY} FROM actions AS a WHERE {WAITING}""",
+        now,
+    )
+
+
+def writers(store: Store, resources: list[str], since: int) -> list[Summary]:
+    return _summaries(
+        store,
+        f"""{_SUMMARY} FROM actions AS a
+        WHERE step_id IN (
+            SELECT t.step_id FROM json_each(?1) AS j
+            CROSS JOIN touches AS t ON t.resource = j.value AND t.mode = 'write'
+        ) AND (
+            intent_seq >= ?2 OR compensation_seq >= ?2 OR status NOT IN ('committed', 'compensated')
+        )""",
+        encode(resources).decode(),
+        since,
+    )

@@ -1,0 +1,184 @@
+"""The SQLite schema.
+
+`records`, `payloads` and `checkpoint` are the evidence. Everything else is derived
+from them by `projection.py`, and can be dropped and built again.
+"""
+
+VERSION = 1
+
+EVIDENCE = {
+    "records": """CREATE TABLE records (
+    seq INTEGER PRIMARY KEY,
+    record_id TEXT NOT NULL,
+    prev_digest TEXT,
+    kind TEXT NOT NULL,
+    body TEXT NOT NULL
+)""",
+    "payloads": """CREATE TABLE payloads (
+    seq INTEGER PRIMARY KEY REFERENCES records (seq),
+    salt TEXT NOT NULL,
+    detail TEXT NOT NULL,
+    args TEXT,
+    result TEXT,
+    states TEXT
+)""",
+    "checkpoint": """CREATE TABLE checkpoint (
+    id INTEGER PRIMARY KEY CHECK (id = 0),
+    note TEXT NOT NULL
+)""",
+}
+
+# Each derived table, and the order in which two copies of it are compared.
+DERIVED_ORDER = {
+    "actions": "seq",
+    "reviews": "seq",
+    "runs": "run_id",
+    "step_rows": "step_id",
+    "touches": "step_id, resource, mode, at",
+    "edges": "step_id, depends_on, resource",
+    "client_ids": "id",
+    "tree": "level, position",
+}
+
+HOLDS_KEY = "status NOT IN ('blocked', 'failed')"
+HELD = "status IN ('pending_review', 'approved')"
+WAITING = "status IN ('running', 'in_doubt', 'compensating', 'compensation_failed', 'approved')"
+
+TABLES = {
+    "client_ids": """CREATE TABLE client_ids (
+    id TEXT PRIMARY KEY,
+    seq INTEGER NOT NULL
+) WITHOUT ROWID""",
+    "tree": """CREATE TABLE tree (
+    level INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    hash BLOB NOT NULL,
+    PRIMARY KEY (level, position)
+) WITHOUT ROWID""",
+    "runs": """CREATE TABLE runs (
+    run_id TEXT PRIMARY KEY,
+    agent TEXT,
+    started_at TEXT NOT NULL,
+    seq INTEGER NOT NULL REFERENCES records (seq)
+) WITHOUT ROWID""",
+    "step_rows": """CREATE TABLE step_rows (
+    step_id TEXT PRIMARY KEY,
+    run_id TEXT REFERENCES runs (run_id),
+    parent_id TEXT,
+    kind TEXT NOT NULL,
+    name TEXT,
+    agent TEXT,
+    model TEXT,
+    status TEXT NOT NULL,
+    started_at TEXT,
+    ended_at TEXT,
+    action_id TEXT,
+    seq INTEGER NOT NULL REFERENCES records (seq),
+    end_seq INTEGER REFERENCES records (seq)
+) WITHOUT ROWID""",
+    "touches": """CREATE TABLE touches (
+    step_id TEXT NOT NULL,
+    run_id TEXT REFERENCES runs (run_id),
+    resource TEXT NOT NULL,
+    mode TEXT NOT NULL,
+    grade TEXT NOT NULL,
+    at TEXT NOT NULL,
+    scope TEXT,
+    seq INTEGER NOT NULL REFERENCES records (seq),
+    PRIMARY KEY (step_id, resource, mode, at)
+) WITHOUT ROWID""",
+    "edges": """CREATE TABLE edges (
+    step_id TEXT NOT NULL,
+    depends_on TEXT NOT NULL,
+    resource TEXT NOT NULL,
+    grade TEXT NOT NULL,
+    seq INTEGER NOT NULL REFERENCES records (seq),
+    PRIMARY KEY (step_id, depends_on, resource)
+) WITHOUT ROWID""",
+    "actions": """CREATE TABLE actions (
+    action_id TEXT NOT NULL UNIQUE,
+    step_id TEXT NOT NULL,
+    run_id TEXT REFERENCES runs (run_id),
+    gate TEXT NOT NULL,
+    key TEXT,
+    status TEXT NOT NULL,
+    verdict TEXT,
+    reason TEXT,
+    blind INTEGER NOT NULL,
+    cost REAL,
+    args TEXT,
+    result TEXT,
+    error TEXT,
+    decision_id TEXT,
+    started_at TEXT NOT NULL,
+    changed_at TEXT NOT NULL,
+    watch_until TEXT,
+    approved_by TEXT,
+    approved_until TEXT,
+    watch REAL,
+    approval_ttl REAL,
+    key_digest TEXT,
+    args_digest TEXT,
+    state_digest TEXT,
+    holder TEXT,
+    last_decision TEXT,
+    rev INTEGER NOT NULL,
+    intent_seq INTEGER NOT NULL,
+    outcome_seq INTEGER,
+    compensation_seq INTEGER,
+    seq INTEGER PRIMARY KEY REFERENCES records (seq)
+)""",
+    "reviews": """CREATE TABLE reviews (
+    action_id TEXT NOT NULL REFERENCES actions (action_id),
+    reason TEXT,
+    opened_at TEXT NOT NULL,
+    decided_by TEXT,
+    decision TEXT,
+    decided_at TEXT,
+    note TEXT,
+    seq INTEGER PRIMARY KEY REFERENCES records (seq)
+)""",
+}
+
+INDEXES = {
+    "steps_by_run": "CREATE INDEX steps_by_run ON step_rows (run_id)",
+    "decisions": "CREATE INDEX decisions ON step_rows (run_id, started_at) WHERE kind = 'decision'",
+    "touches_by_resource": "CREATE INDEX touches_by_resource ON touches (resource, mode, at)",
+    "snapshots": "CREATE INDEX snapshots ON touches (run_id, resource, grade, at) WHERE scope IS NOT NULL",
+    "actions_by_step": "CREATE INDEX actions_by_step ON actions (step_id)",
+    "actions_by_run": "CREATE INDEX actions_by_run ON actions (run_id)",
+    "keys": f"CREATE UNIQUE INDEX keys ON actions (key_digest) WHERE key_digest IS NOT NULL AND {HOLDS_KEY}",
+    "held": f"CREATE INDEX held ON actions (args_digest) WHERE {HELD}",
+    "waiting": f"CREATE INDEX waiting ON actions (status) WHERE {WAITING}",
+    "watched": "CREATE INDEX watched ON actions (watch_until) WHERE watch_until IS NOT NULL",
+    "reviews_by_action": "CREATE INDEX reviews_by_action ON reviews (action_id)",
+}
+
+VIEWS = {
+    # A view, so that arguments and results are stored once.
+    "steps": """CREATE VIEW steps AS
+SELECT s.step_id, s.run_id, s.parent_id, s.kind, s.name, s.model, s.status,
+       (SELECT args FROM payloads WHERE seq = s.seq) AS args,
+       (SELECT result FROM payloads WHERE seq = s.end_seq) AS result,
+       (SELECT json_extract(detail, '$.error') FROM payloads WHERE seq = s.end_seq) AS error,
+       s.started_at, s.ended_at, s.agent,
+       (SELECT json_extract(detail, '$.basis') FROM payloads WHERE seq = s.seq) AS basis,
+       s.action_id, s.seq
+FROM step_rows AS s""",
+    # A view, so that it goes by when things happened, not by which process's records arrived first.
+    "dependencies": """CREATE VIEW dependencies AS
+SELECT step_id, depends_on, nullif(resource, '') AS resource, grade FROM edges
+UNION ALL
+SELECT DISTINCT r.step_id, w.step_id, r.resource, r.grade
+FROM touches AS r JOIN touches AS w ON w.resource = r.resource AND w.mode = 'write' AND w.at = (
+    SELECT at FROM touches
+    WHERE resource = r.resource AND mode = 'write' AND at < r.at AND step_id <> r.step_id
+    ORDER BY at DESC LIMIT 1
+)
+WHERE r.mode = 'read' AND NOT EXISTS (
+    SELECT 1 FROM edges WHERE step_id = r.step_id AND depends_on = w.step_id AND resource = r.resource
+)""",
+}
+
+DERIVED = TABLES | INDEXES | VIEWS
+EVERYTHING = EVIDENCE | DERIVED

@@ -1,0 +1,195 @@
+"""The ledger in one SQLite file.
+
+One connection does every write and every WAL checkpoint, and all others open
+with `mode=ro`: before 3.51.3, SQLite can corrupt a WAL database otherwise.
+"""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+from urllib.parse import quote
+
+from ..directory import Directory
+from ..errors import LedgerError
+from ..merkle import Node, parent_hash
+from ..record import Record, encode
+from . import schema
+from .projection import LOWEST_STORED_LEVEL, project
+
+OLDEST_SQLITE = (3, 32)
+
+_WRITER_PRAGMAS = (
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "fullfsync = ON",
+    "cache_size = -32768",
+    "wal_autocheckpoint = 4000",
+    "journal_size_limit = 67108864",
+)
+
+
+class Damaged(LedgerError):
+    """A part of the database that should be there is not."""
+
+
+def connect_readonly(directory: Directory) -> sqlite3.Connection:
+    uri = f"file:{quote(os.fsencode(directory.database))}?mode=ro"
+    db = sqlite3.connect(uri, uri=True, timeout=10, isolation_level=None)
+    try:
+        db.execute("PRAGMA schema_version")
+    except sqlite3.Error as error:
+        db.close()
+        # A stopped ledger on read-only media: SQLite cannot make its WAL index, and needs none.
+        read_only = error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
+        if not read_only or os.path.exists(f"{directory.database}-wal"):
+            raise
+        db = sqlite3.connect(f"{uri}&immutable=1", uri=True, isolation_level=None)
+    return db
+
+
+def connect_empty(name: str = ":memory:") -> sqlite3.Connection:
+    """A ledger with no records. The name "" puts it in a temporary file that SQLite deletes."""
+    db = sqlite3.connect(name, isolation_level=None)
+    db.execute("PRAGMA journal_mode = OFF")
+    for statement in schema.EVERYTHING.values():
+        db.execute(statement)
+    return db
+
+
+class Store:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self.db = db
+
+    @classmethod
+    def for_writing(cls, directory: Directory) -> Self:
+        if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+            raise LedgerError(f"SQLite {sqlite3.sqlite_version} is too old. Use a Python with 3.32 or later.")
+        if not directory.database.exists():
+            directory.publish(directory.database, b"", directory.mode())
+        store = cls(sqlite3.connect(directory.database, timeout=0.25, isolation_level=None))
+        try:
+            store.refuse_newer()
+            for pragma in _WRITER_PRAGMAS:
+                store.db.execute(f"PRAGMA {pragma}")
+            if not store.definitions():
+                with store.transaction():
+                    for statement in schema.EVERYTHING.values():
+                        store.db.execute(statement)
+                    store.db.execute(f"PRAGMA user_version = {schema.VERSION}")
+        except BaseException:
+            store.close()
+            raise
+        return store
+
+    def close(self) -> None:
+        self.db.close()
+
+    def refuse_newer(self) -> None:
+        version = self._value("PRAGMA user_version")
+        if version > schema.VERSION:
+            raise LedgerError(
+                f"this ledger has schema version {version}, and this release reads up to {schema.VERSION}. "
+                "Upgrade auditable-sdk."
+            )
+
+    @contextlib.contextmanager
+    def transaction(self, kind: str = "IMMEDIATE") -> Iterator[None]:
+        """When the block ends without an error, its writes are on disk."""
+        self.db.execute(f"BEGIN {kind}")
+        try:
+            yield
+            self.db.execute("COMMIT")
+        finally:
+            if self.db.in_transaction:
+                self.db.execute("ROLLBACK")
+
+    def _value(self, sql: str, *params: object) -> Any:
+        row = self.db.execute(sql, params).fetchone()
+        return row[0] if row else None
+
+    def outside_changes(self) -> int:
+        """A number that changes whenever another connection commits."""
+        return int(self._value("PRAGMA data_version"))
+
+    def definitions(self) -> dict[str, tuple[str, str]]:
+        rows = self.db.execute("SELECT name, type, sql FROM sqlite_master WHERE sql IS NOT NULL")
+        return {name: (kind, sql) for name, kind, sql in rows}
+
+    def head(self) -> tuple[int, str | None]:
+        """How many records there should be, and the id of the last."""
+        row = self.db.execute("SELECT seq + 1, record_id FROM records ORDER BY seq DESC LIMIT 1").fetchone()
+        return row or (0, None)
+
+    def body(self, seq: int) -> bytes | None:
+        body: bytes | None = self._value("SELECT CAST(body AS BLOB) FROM records WHERE seq = ?", seq)
+        return body
+
+    def note(self) -> str | None:
+        note: bytes | None = self._value("SELECT CAST(note AS BLOB) FROM checkpoint")
+        return None if note is None else note.decode(errors="replace")
+
+    def node(self, level: int, position: int) -> bytes:
+        if 0 < level < LOWEST_STORED_LEVEL:
+            return parent_hash(self.node(level - 1, position * 2), self.node(level - 1, position * 2 + 1))
+        if level:
+            found = self._value("SELECT hash FROM tree WHERE level = ? AND position = ?", level, position)
+        else:
+            try:
+                found = bytes.fromhex(self._value("SELECT record_id FROM records WHERE seq = ?", position))
+            except (TypeError, ValueError):
+                found = None
+        if not isinstance(found, bytes):
+            raise Damaged(f"the hash for record {position << level} is missing")
+        return found
+
+    def known_ids(self, ids: list[str]) -> set[str]:
+        sql = "SELECT c.id FROM json_each(?) AS j CROSS JOIN client_ids AS c ON c.id = j.value"
+        return {row[0] for row in self.db.execute(sql, (encode(ids).decode(),))}
+
+    def append(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
+        self.db.executemany(
+            "INSERT INTO records VALUES (?, ?, ?, ?, ?)",
+            [(r.seq, r.record_id, r.prev_digest, r.body.kind, r.text) for r in records],
+        )
+        self.db.executemany(
+            "INSERT INTO payloads VALUES (?, ?, ?, ?, ?, ?)",
+            [(r.seq, p.salt, p.detail, p.args, p.result, p.states) for r in records if (p := r.payload)],
+        )
+        self.derive(records, nodes)
+
+    def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
+        project(self.db, records, nodes)
+
+    def set_note(self, note: str) -> None:
+        self.db.execute("INSERT OR REPLACE INTO checkpoint VALUES (0, ?)", (note,))
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        """Each record's five columns, then its payload's five, as stored and in order."""
+        return self.db.execute(
+            """SELECT r.seq, r.record_id, r.prev_digest, r.kind, CAST(r.body AS BLOB),
+                      p.salt, p.detail, p.args, p.result, p.states
+            FROM records AS r LEFT JOIN payloads AS p ON p.seq = r.seq ORDER BY r.seq"""
+        )
+
+    def first_stray_payload(self, size: int) -> int | None:
+        seq: int | None = self._value("SELECT min(seq) FROM payloads WHERE seq < 0 OR seq >= ?", size)
+        return seq
+
+    def derived_rows(self, table: str) -> sqlite3.Cursor:
+        return self.db.execute(f"SELECT * FROM {table} ORDER BY {schema.DERIVED_ORDER[table]}")
+
+    def physical_fault(self) -> str | None:
+        """What SQLite's own check finds. It is what notices an index that hides a row."""
+        found = str(self._value("PRAGMA integrity_check(1)"))
+        return None if found == "ok" else found
+
+    def clear_derived(self, size: int) -> None:
+        for name, (kind, _) in self.definitions().items():
+            if kind == "trigger" or name in schema.DERIVED:
+                quoted = name.replace('"', '""')
+                self.db.execute(f'DROP {kind} IF EXISTS "{quoted}"')
+        for statement in schema.DERIVED.values():
+            self.db.execute(statement)
+        self.db.execute("DELETE FROM payloads WHERE seq < 0 OR seq >= ?", (size,))
