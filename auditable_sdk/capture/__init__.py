@@ -1,0 +1,1 @@
+"""Turn calls into records: decorators, run context, resource names, values and redaction."""

@@ -1,0 +1,22 @@
+"""Where the running code stands: in which run, and inside which step."""
+
+from contextvars import ContextVar
+
+from msgspec import Struct
+
+RUN_SCOPE = "run"
+
+
+class Frame(Struct, frozen=True):
+    run: str
+    agent: str | None = None
+    step: str | None = None
+    # Which gates may take a read made here as their snapshot. See `auditable_ledger.record.Touch`.
+    scope: str | None = RUN_SCOPE
+    # Secrets met by the enclosing calls, to be masked wherever they are passed on.
+    secrets: tuple[str, ...] = ()
+    # True while a sweep or a replay only looks: it must add nothing to the ledger.
+    silent: bool = False
+
+
+current: ContextVar[Frame | None] = ContextVar("auditable_frame", default=None)

@@ -1,0 +1,118 @@
+"""Build the record of one observed call. Nothing here may change the call's result or exception."""
+
+import contextlib
+import logging
+from typing import Any
+
+from auditable_ledger import clock
+from auditable_ledger.record import ABSENT, Body, Detail, Entry, Step, Touch, Value
+from auditable_ledger.spool import UNTAGGED, gap, run_tag
+
+from . import settings
+from .codec import capture, describe
+from .context import Frame
+from .resources import Template, Unfillable
+from .wrapping import Args, Kwargs, Target
+
+log = logging.getLogger("auditable")
+
+
+def status_after(error: BaseException | None) -> str:
+    if error is None:
+        return "ok"
+    return "error" if isinstance(error, Exception) else "cancelled"
+
+
+def observe(entry: Entry, *, for_gates: bool = False) -> None:
+    """`for_gates`: a gate in the same run must not judge before this record is in."""
+    run = entry.body.run
+    try:
+        settings.client().observe(entry, run_tag(run) if for_gates and run else UNTAGGED)
+    except Exception as error:
+        report_loss(error)
+
+
+def report_loss(error: Exception) -> None:
+    log.error("a call could not be recorded: %s", type(error).__name__)
+    with contextlib.suppress(Exception):
+        settings.client().observe(gap(f"a call could not be recorded ({type(error).__name__})", records=1))
+
+
+class Tool:
+    def __init__(
+        self,
+        target: Target,
+        name: str,
+        reads: list[Template],
+        writes: list[Template],
+        *,
+        is_source: bool = False,
+    ) -> None:
+        self.target = target
+        self.name = name
+        self.resources = [(t, "read") for t in reads] + [(t, "write") for t in writes]
+        self.is_source = is_source
+
+
+class Call:
+    """Captures the arguments when it is made, and sends one record when it ends."""
+
+    __slots__ = ("args", "frame", "id", "known", "outer", "resources", "started_at", "tool")
+
+    def __init__(self, tool: Tool, outer: Frame | None, instance: Any, args: Args, kwargs: Kwargs) -> None:
+        self.tool = tool
+        self.id = clock.new_id()
+        self.started_at = clock.now()
+        self.outer = outer = outer or Frame(self.id)
+        self.known = known = list(outer.secrets)
+        self.resources: list[tuple[str, Any]] = []
+        self.args: Value | None = None
+        try:
+            arguments = tool.target.arguments(instance, args, kwargs)
+            self.args = capture(arguments, known, arguments=True)
+            for template, mode in tool.resources:
+                try:
+                    self.resources.append((template.fill(arguments, known)[1], mode))
+                except Unfillable as error:
+                    log.warning("%s is recorded without %s: %s.", tool.name, template.text, error)
+        except Exception as error:
+            report_loss(error)
+        self.frame = Frame(outer.run, outer.agent, self.id, outer.scope, tuple(known))
+
+    def returned(self, value: Any) -> None:
+        try:
+            result = capture(value, self.known)
+        except Exception as error:
+            report_loss(error)
+        else:
+            self.end(result, None)
+
+    def end(self, result: Value | None, error: BaseException | None) -> None:
+        try:
+            self._end(result, error)
+        except Exception as failure:
+            report_loss(failure)
+
+    def _end(self, result: Value | None, error: BaseException | None) -> None:
+        outer, args, now = self.outer, self.args, clock.now()
+        detail = Detail()
+        if args:
+            detail.args_marks = args.marks
+        if result:
+            detail.result_marks = result.marks
+        if error is not None:
+            detail.error = describe(error, self.known)
+        counts = False
+        for resource, mode in self.resources:
+            if mode == "write":  # even after an error, which is no proof that nothing was written
+                detail.touches.append(Touch(self.id, resource, mode, "declared", now))
+            elif error is None:
+                counts = True
+                grade: Any = "observed" if self.tool.is_source else "declared"
+                detail.touches.append(Touch(self.id, resource, mode, grade, self.started_at, outer.scope))
+            else:
+                detail.touches.append(Touch(self.id, resource, mode, "declared", self.started_at))
+        step = Step(self.id, status_after(error), self.tool.name, self.started_at, outer.step)
+        body = Body("step", self.id, now, outer.run, outer.agent, step)
+        entry = Entry(body, detail, args.json if args else ABSENT, result.json if result else ABSENT)
+        observe(entry, for_gates=counts)

@@ -1,0 +1,138 @@
+"""Find secrets by the name of their field and by their shape.
+
+A secret with an ordinary name and no known shape is not found. Nor is one that
+was transformed, by base64 for instance.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+REDACTED = "[redacted]"
+SHORTEST_TRACKED = 6  # shorter values would match by chance wherever they were looked for
+
+FIELDS = (
+    *("password", "passwords", "passwd", "pwd", "passphrase", "secret", "secrets", "token"),
+    *("api_key", "api_keys", "access_key", "secret_key", "private_key", "signing_key"),
+    *("authorization", "credential", "credentials", "cookie", "cookies", "card_number", "cvv", "cvc"),
+)
+_QUERY_FIELDS = "key", "sig", "signature"  # secrets only in a URL's query
+
+# Each of these starts with a run of at least _RUN letters, digits, dashes and underscores.
+_TOKENS = r"""(?<![A-Za-z0-9])(?:
+    sk-[\w-]{16,} | [sr]k_(?:live|test)_[\w-]{8,} | whsec_\w{16,} | A[KS]IA[0-9A-Z]{16}
+    | gh[pousr]_\w{20,} | github_pat_\w{20,} | glpat-[\w-]{20,} | xox[abeprs]-[\w-]{11,}
+    | AIza[\w-]{30,} | (?:hf|npm|gsk)_[A-Za-z0-9]{30,} | (?<![_-])eyJ[\w-]{13,}+\.[\w-]++\.[\w-]*+
+)"""
+_RUN = b"a" * 16
+_TOKEN_TEXT = re.compile(_TOKENS, re.VERBOSE | re.ASCII)
+_TOKEN_BYTES = re.compile(_TOKENS.encode(), re.VERBOSE)
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----.*?(?:-----END[A-Z ]*-----|\Z)", re.S)
+# "Bearer bonds" is prose, so a token must be long or hold something other than letters.
+_BEARER = re.compile(r"(?<=[Bb]earer )(?=[A-Za-z]{0,19}[\d_~+/=-]|[A-Za-z]{20})[\w.~+/=-]{8,}", re.ASCII)
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]*+:)([^\s/?#\"']+)(?=@)")
+_VALUE = r"""(?:\\?"[^"\n]*+"?|'[^'\n]*+'?|(?:(?:Bearer|Basic|Token)[ ])?[^\s&"',;)}]++)"""
+_NAME_BEFORE = re.compile(r"[A-Za-z0-9_-]*\Z")
+_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+|[^\x00-\x7f]+")
+
+_TOKEN_CHARACTERS = bytes(
+    ord("a") if code < 128 and (chr(code).isalnum() or chr(code) in "_-") else ord(" ") for code in range(256)
+)
+_LOWER_WITH_COLONS = bytes(range(256)).lower().replace(b"=", b":")
+_DASH, _UNDERSCORE, _COLON, _EQUALS, _AT = b"-_:=@"
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in _WORDS.findall(name)]
+
+
+class Redactor:
+    def __init__(
+        self, fields: Iterable[str] = (), patterns: Iterable[re.Pattern[str]] = (), keep: Iterable[str] = ()
+    ) -> None:
+        names = [words for name in (*FIELDS, *fields) if (words := _words(name))]
+        self._secret = {"".join(words) for words in names}
+        self._kept = {"".join(_words(name)) for name in keep}
+        self._patterns = list(patterns)
+        names += [[name] for name in _QUERY_FIELDS]
+        endings = "|".join("[_ -]?".join(map(re.escape, words)) for words in names)
+        self._assignment = re.compile(rf"""((?ai:{endings}))(\\?["']?[ ]?[:=][ ]{{0,4}}+)(?=[^\s=])""")
+        self._value = re.compile(_VALUE)
+        # Reversed, the pattern starts with a literal, which `re` finds many times faster than alternatives.
+        backwards = b"|".join(re.escape(words[-1].encode()[::-1]) for words in names)
+        self._reversed_assignment = re.compile(rb""":[ ]?["']?\\?(?:%s)""" % backwards)
+        # Dictionary keys known to be neither the name of a secret nor a secret themselves.
+        self.plain_keys: set[str] = set()
+
+    def is_secret_name(self, name: str) -> bool:
+        """True if the name ends in a listed one: `db_password` and `X-Api-Key`, but not `max_tokens`."""
+        words = _words(name[-200:])
+        endings = {"".join(words[start:]) for start in range(len(words))}
+        return not endings.isdisjoint(self._secret) and "".join(words) not in self._kept
+
+    def is_plain_key(self, key: str) -> bool:
+        if len(key) > 100 or not key.isprintable() or self.is_secret_name(key) or self.suspects([key]):
+            return False
+        if len(self.plain_keys) > 20_000:
+            self.plain_keys.clear()
+        self.plain_keys.add(key)
+        return True
+
+    def suspects(self, texts: Sequence[str]) -> bool:
+        """A fast test that is True whenever `scrub` would change one of the texts."""
+        data = "\n".join(texts).encode(errors="surrogatepass")
+        if _COLON in data or _EQUALS in data:
+            if self._reversed_assignment.search(data.translate(_LOWER_WITH_COLONS)[::-1]):
+                return True
+            if _AT in data and b"://" in data:
+                return True
+        if b"earer " in data or (_DASH in data and b"-----BEGIN " in data):
+            return True
+        runs = data.translate(_TOKEN_CHARACTERS)
+        start = runs.find(_RUN)
+        while start >= 0:
+            end = runs.find(b" ", start)
+            run = data[start:end] if end >= 0 else data[start:]
+            if run.startswith(b"eyJ"):
+                return True
+            if _TOKEN_BYTES.search(run) if _DASH in run or _UNDERSCORE in run else _TOKEN_BYTES.match(run):
+                return True
+            start = runs.find(_RUN, end) if end >= 0 else -1
+        return bool(self._patterns) and any(p.search(text) for p in self._patterns for text in texts)
+
+    def scrub(self, text: str, known: list[str], mask: Callable[[str], str] = lambda _: REDACTED) -> str:
+        """Mask what looks like a secret, and the `known` ones. Passwords found in URLs join `known`."""
+        if self.suspects([text]):
+            for pattern in (*self._patterns, _PRIVATE_KEY, _TOKEN_TEXT, _BEARER):
+                text = pattern.sub(lambda match: match[0] and mask(match[0]), text)
+            for match in _URL_PASSWORD.finditer(text):
+                track(match[2], known)
+            text = _URL_PASSWORD.sub(lambda match: match[1] + mask(match[2]), text)
+            text = self._scrub_assignments(text, mask)
+        for secret in known:
+            if secret in text:
+                text = text.replace(secret, mask(secret))
+        return text
+
+    def _scrub_assignments(self, text: str, mask: Callable[[str], str]) -> str:
+        parts, done = [], 0
+        for match in self._assignment.finditer(text):
+            start = match.start()
+            if start < done:
+                continue
+            before = text[max(start - 64, 0) : start]
+            prefix = found[0] if (found := _NAME_BEFORE.search(before)) else ""
+            in_query = before.removesuffix(prefix)[-1:] in ("?", "&") and match[2] == "="
+            signed = in_query and _words(prefix + match[1])[-1] in _QUERY_FIELDS and "_" not in prefix
+            if not (signed or self.is_secret_name(prefix + match[1])):
+                continue
+            if (value := self._value.match(text, match.end())) and not value[0].startswith(REDACTED[:-1]):
+                parts += [text[done : match.end()], mask(value[0])]
+                done = value.end()
+        return "".join(parts) + text[done:]
+
+
+def track(secret: str, known: list[str]) -> None:
+    """Remember a secret for the rest of this call, so that an echo of it is masked as well."""
+    if SHORTEST_TRACKED <= len(secret) <= 8192 and secret not in known and len(known) < 64:
+        known.append(secret)
+        known.sort(key=len, reverse=True)

@@ -1,0 +1,149 @@
+"""Resource names and keys: templates that fill from a call's arguments.
+
+A value never changes a name's structure. A `/` or `%` in it is percent-encoded,
+and so is the character that parts it from the next placeholder.
+"""
+
+import enum
+import inspect
+import re
+import string
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from auditable_ledger.errors import LedgerError
+from auditable_ledger.keys import DigestKey
+
+from . import kinds, settings
+from .redaction import REDACTED
+from .unavailable import ValueUnavailable, required
+
+MAX_NAME = 2048
+
+_FIELD = re.compile(r"(\w+)((?:\.\w+|\[[^\[\]]+\])*)")
+_ACCESS = re.compile(r"\.(\w+)|\[([^\[\]]+)\]")
+
+
+class Unfillable(ValueError):
+    """The call's arguments do not give a placeholder a usable value."""
+
+
+class Field(NamedTuple):
+    """`{order.id}` has the parameter `order` and the path `("id",)`."""
+
+    text: str
+    parameter: str
+    path: tuple[str | int, ...]
+
+    @classmethod
+    def parse(cls, text: str, parameters: Collection[str], where: str) -> "Field":
+        match = _FIELD.fullmatch(text)
+        if not match or match[1] not in parameters:
+            known = ", ".join(parameters) or "none"
+            raise ValueError(f"{where}: {{{text}}} names no parameter. The parameters are: {known}.")
+        steps = _ACCESS.findall(match[2])
+        return cls(text, match[1], tuple(int(item) if item.isdigit() else name or item for name, item in steps))
+
+    def value(self, arguments: Mapping[str, Any]) -> Any:
+        try:
+            value = arguments[self.parameter]
+            for step in self.path:
+                by_item = isinstance(step, int) or isinstance(value, Mapping) or kinds.as_dict(value)
+                value = value[step] if by_item else getattr(value, str(step))
+        except ValueUnavailable:
+            raise
+        except Exception as error:
+            raise Unfillable(f"{{{self.text}}} cannot be filled from this call ({type(error).__name__})") from None
+        return required(value)
+
+    def spelled(self, value: Any) -> str:
+        if type(value) is str:
+            return value
+        if isinstance(value, enum.Enum):
+            value = value.value
+        if kinds.is_secret_box(type(value)):
+            value = value.get_secret_value()
+        cls: Any = type(value)
+        # These print differently from one process to the next, and a key that varies would pay twice.
+        by_address = cls.__str__ is object.__str__ and cls.__repr__ is object.__repr__
+        if by_address or isinstance(value, set | frozenset) or inspect.isroutine(value):
+            raise Unfillable(f"{{{self.text}}} is a {cls.__name__}, which has no stable text. Name a field of it")
+        try:
+            return str(value)
+        except Exception as error:
+            raise Unfillable(f"{{{self.text}}} has no text ({type(error).__name__})") from None
+
+
+class Template:
+    def __init__(self, text: str, parameters: Collection[str], owner: str) -> None:
+        where = f"{owner}, in {text!r}"
+        if not isinstance(text, str) or not text:
+            raise TypeError(f'{where}: a resource or key is a string, such as "budget/{{team}}".')
+        self.text = text
+        self.fields: list[Field] = []
+        self.literals = [""]
+        try:
+            parts = list(string.Formatter().parse(text))
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}. Write a literal brace twice.") from None
+        for literal, field, spec, conversion in parts:
+            self.literals[-1] += literal
+            if field is None:
+                continue
+            if spec or conversion:
+                raise ValueError(f"{where}: a placeholder takes no format. Write {{{field}}}.")
+            if self.fields and not re.search(r"[^%0-9A-F]", self.literals[-1][:1]):
+                raise ValueError(f"{where}: two placeholders could run together. Put a / between them.")
+            self.fields.append(Field.parse(field, parameters, where))
+            self.literals.append("")
+        self.shape = tuple(self.literals)
+        separators = [literal[0] if "/" not in literal else "" for literal in self.literals[1:-1]]
+        self._reserved = ["%/" + separator for separator in (*separators, "")][: len(self.fields)]
+
+    def values(self, arguments: Mapping[str, Any]) -> list[Any]:
+        return [field.value(arguments) for field in self.fields]
+
+    def _joined(self, texts: list[str]) -> str:
+        name = self.literals[0]
+        for text, reserved, literal in zip(texts, self._reserved, self.literals[1:], strict=True):
+            for character in reserved:
+                if character in text:
+                    text = text.replace(character, "".join(f"%{byte:02X}" for byte in character.encode()))
+            name += text + literal
+        return name
+
+    def fill(self, arguments: Mapping[str, Any], known: list[str]) -> tuple[str, str]:
+        """The true name, and the name to store: the same, unless it holds a secret or is very long."""
+        values = self.values(arguments)
+        texts = [field.spelled(value) for field, value in zip(self.fields, values, strict=True)]
+        name, redactor = self._joined(texts), settings.redactor
+        for index, (field, value) in enumerate(zip(self.fields, values, strict=True)):
+            names = [step for step in (field.parameter, *field.path) if step not in redactor.plain_keys]
+            if kinds.is_secret_box(type(value)) or any(redactor.is_secret_name(str(step)) for step in names):
+                texts[index] = _pseudonym(texts[index])
+            elif known or texts[index] not in name:  # escaping could hide a secret's shape
+                texts[index] = redactor.scrub(texts[index], known, _pseudonym)
+        return name, storable(self._joined(texts), [])
+
+
+def storable(name: str, known: list[str]) -> str:
+    """A name with each secret in it replaced by a keyed digest, so that different names stay different."""
+    if len(name) > MAX_NAME:
+        return storable(name[: MAX_NAME // 2], known)[:128] + _pseudonym(name, "cut")
+    return settings.redactor.scrub(name, known, _pseudonym).encode(errors="backslashreplace").decode()
+
+
+def _pseudonym(secret: str, label: str = "redacted") -> str:
+    directory = settings.client().directory
+    try:
+        directory.create()
+        key = DigestKey(directory, create=not directory.checkpoint.exists())
+    except (LedgerError, OSError):
+        return REDACTED
+    return f"[{label}:{key.digest(secret)[:24]}]"
+
+
+def templates(given: str | Collection[str], parameters: Collection[str], owner: str) -> list[Template]:
+    if isinstance(given, Mapping) or not isinstance(given, Collection):
+        raise TypeError(f'{owner}: give a list of resources, such as ["budget/{{team}}"].')
+    return [Template(text, parameters, owner) for text in ([given] if isinstance(given, str) else given)]

@@ -1,0 +1,73 @@
+"""What the commands share: the ledger, the user's module, and exit codes."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import click
+
+from auditable_ledger.client import Client
+from auditable_ledger.errors import LedgerError, QueryError
+
+from ..capture import settings
+from ..capture.codec import describe
+from ..gate.errors import LedgerUnavailable
+from . import output
+
+
+class CheckFailed(click.ClickException):
+    exit_code = 1
+
+
+class BadInput(click.ClickException):
+    exit_code = 2
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except QueryError as error:
+            raise BadInput(output.text(error)) from None
+        except (LedgerError, LedgerUnavailable, PermissionError) as error:
+            raise CheckFailed(output.text(error)) from None
+
+
+def existing_ledger() -> Client:
+    client = settings.client()
+    if not client.directory.holds_ledger():
+        if client.directory.path.is_dir():
+            os.listdir(client.directory.path)  # raises if the truth is that we may not look
+        raise BadInput(
+            f"there is no ledger in {output.text(client.directory)}. "
+            "Run this where the agent ran, or name the directory with --dir or AUDITABLE_DIR."
+        )
+    return client
+
+
+def import_module(name: str) -> ModuleType:
+    """Import the user's code by dotted name, from the working directory too, or by the path of its file."""
+    is_file = name.endswith(".py")
+    if is_file and not Path(name).is_file():
+        raise BadInput(f"there is no file {output.text(name)}.")
+    sys.path.insert(0, str(Path(name).absolute().parent) if is_file else os.getcwd())
+    try:
+        if not is_file:
+            return importlib.import_module(name)
+        stem = Path(name).stem
+        if (loaded := sys.modules.get(stem)) and os.path.realpath(name) == os.path.realpath(loaded.__file__ or ""):
+            return loaded
+        spec = importlib.util.spec_from_file_location(f"_auditable_{stem}" if loaded else stem, name)
+        assert spec and spec.loader
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise BadInput(
+            f"importing {output.text(name)} failed with {output.text(describe(error, []))}. "
+            "Name the module that defines your gates, as in `payments` or `app/payments.py`."
+        ) from None
+    return module

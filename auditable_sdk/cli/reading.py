@@ -1,0 +1,158 @@
+"""Commands that read the ledger: sql, runs and show."""
+
+import json
+from typing import Any
+
+import click
+
+from auditable_ledger import reader
+
+from ..capture.reading import catch_up
+from . import output
+from .common import BadInput, existing_ledger
+
+_ACTION = """action_id, step_id, run_id, gate, key, status, verdict, reason, blind, cost, args, result, error,
+    decision_id, started_at, changed_at, watch_until, approved_by"""
+_JSON_COLUMNS = "args", "result", "body", "detail", "states"
+
+
+def select(sql: str, *params: object) -> list[dict[str, Any]]:
+    found = list(reader.rows(existing_ledger().directory, sql, params))
+    for row in found:
+        row.update({name: json.loads(row[name]) for name in _JSON_COLUMNS if row.get(name)})
+    return found
+
+
+@click.command()
+@click.argument("query")
+@click.option(
+    "-p", "--param", "params", type=(str, str), multiple=True, metavar="NAME VALUE", help="A value for :NAME."
+)
+@output.json_option
+def sql(query: str, params: tuple[tuple[str, str], ...], as_json: bool) -> None:
+    """Run one read-only SQL statement."""
+    directory = existing_ledger().directory
+    catch_up()
+    output.rows(reader.rows(directory, query, dict(params)), as_json)
+
+
+@click.command()
+@click.option("--limit", type=click.IntRange(min=1), help="Show only the newest N.", metavar="N")
+@output.json_option
+def runs(limit: int | None, as_json: bool) -> None:
+    """List runs, newest first."""
+    directory = existing_ledger().directory
+    catch_up()
+    listing = """SELECT run_id, agent, started_at,
+        (SELECT count(*) FROM step_rows AS s WHERE s.run_id = r.run_id) AS steps,
+        (SELECT count(*) FROM actions AS a WHERE a.run_id = r.run_id) AS actions
+        FROM (SELECT * FROM runs ORDER BY started_at DESC LIMIT ?) AS r ORDER BY started_at DESC"""
+    output.rows(reader.rows(directory, listing, [limit or -1]), as_json, "No runs yet.")
+
+
+@click.command()
+@click.argument("id")
+@output.json_option
+def show(id: str, as_json: bool) -> None:
+    """Show a run, an action, a step or a record.
+
+    ID is its id, an action's key, or a record's seq.
+    """
+    existing_ledger()
+    catch_up()
+    found = _action(id) or _run(id) or _step(id) or _record(id)
+    if found is None:
+        raise BadInput(f"no run, action, step or record is called {output.text(id)}. `auditable runs` lists runs.")
+    if as_json:
+        output.as_json(found)
+        return
+    tables = {name: value for name, value in found.items() if name in _TABLES}
+    output.fields({name: value for name, value in found.items() if name not in tables})
+    for name, rows in tables.items():
+        if rows:
+            output.echo(f"\n{name}")
+            output.table({column: _brief(row[column]) for column in _TABLES[name]} for row in rows)
+
+
+_TABLES = {
+    "steps": ("step_id", "started_at", "kind", "name", "status", "args"),
+    "actions": ("action_id", "gate", "key", "status", "verdict", "reason"),
+    "touches": ("resource", "mode", "grade"),
+    "dependencies": ("depends_on", "name", "resource", "grade"),
+    "reviews": ("opened_at", "decision", "decided_by", "reason"),
+}
+
+
+def _brief(value: Any) -> Any:
+    if not isinstance(value, dict | list):
+        return value
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def _steps(where: str, value: str) -> list[dict[str, Any]]:
+    return select(f"SELECT * FROM steps WHERE {where} ORDER BY started_at", value)
+
+
+def _links(step_id: str) -> dict[str, Any]:
+    named = "SELECT d.*, (SELECT name FROM step_rows WHERE step_id = d.depends_on) AS name FROM dependencies AS d"
+    return {
+        "touches": select("SELECT resource, mode, grade FROM touches WHERE step_id = ?", step_id),
+        "dependencies": select(f"{named} WHERE d.step_id = ?", step_id),
+    }
+
+
+def action_view(action: dict[str, Any]) -> dict[str, Any]:
+    """Add what the agent saw, and what was true before and after."""
+    id = action["action_id"]
+    for column in "intent_seq", "outcome_seq":
+        for row in select(
+            f"SELECT states FROM payloads, actions AS a WHERE action_id = ? AND payloads.seq = a.{column}", id
+        ):
+            for moment, values in (row["states"] or {}).items():
+                if moment != "late":
+                    action[moment] = {alias: value["json"] for alias, value in values.items()}
+    return action
+
+
+def _action(id: str) -> dict[str, Any] | None:
+    found = select(f"SELECT {_ACTION} FROM actions WHERE action_id = ?", id)
+    if not found and not select("SELECT 1 FROM runs WHERE run_id = ?", id):
+        found = select(f"SELECT {_ACTION} FROM actions WHERE key = ? ORDER BY seq DESC LIMIT 1", id)
+    if not found:
+        return None
+    action = action_view(found[0])
+    reviews = "SELECT reason, opened_at, decided_by, decision, decided_at, note FROM reviews WHERE action_id = ?"
+    return {
+        "type": "action",
+        **action,
+        **_links(action["step_id"]),
+        "steps": _steps("step_id IN (SELECT step_id FROM step_rows WHERE action_id = ?)", action["action_id"]),
+        "reviews": select(reviews, action["action_id"]),
+    }
+
+
+def _run(id: str) -> dict[str, Any] | None:
+    found = select("SELECT run_id, agent, started_at FROM runs WHERE run_id = ?", id)
+    if not found:
+        return None
+    actions = select(f"SELECT {_ACTION} FROM actions WHERE run_id = ? ORDER BY seq", id)
+    run = {"type": "run", **found[0], "steps": _steps("run_id = ?", id), "actions": actions}
+    # A call outside any run gives its id to its run, and is the more useful thing to show.
+    step = _step(id)
+    return run | step if step else run
+
+
+def _step(id: str) -> dict[str, Any] | None:
+    found = _steps("step_id = ?", id)
+    return {"type": "step", **found[0], **_links(id)} if found else None
+
+
+def _record(id: str) -> dict[str, Any] | None:
+    by_seq = id.isascii() and id.isdigit() and len(id) < 19
+    found = select(
+        f"""SELECT r.*, detail, args, result, states FROM records AS r LEFT JOIN payloads USING (seq)
+        WHERE {"r.seq" if by_seq else "record_id"} = ?""",
+        int(id) if by_seq else id.lower(),
+    )
+    return {"type": "record", **found[0]} if found else None

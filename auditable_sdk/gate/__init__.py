@@ -1,0 +1,1 @@
+"""Judge consequential actions on live state, before and after they commit."""

@@ -1,0 +1,56 @@
+"""What callbacks are given, and what judging them yields."""
+
+import enum
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from ..capture.copies import clone
+
+State = dict[str, Any]
+
+
+class Verdict(enum.StrEnum):
+    ALLOW = "ALLOW"
+    ROLLBACK = "ROLLBACK"
+    BLOCK = "BLOCK"
+    HUMAN_REVIEW = "HUMAN_REVIEW"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Action:
+    """One gated call. Each callback gets a copy of its own.
+
+    The states map the gate's aliases to values. `snapshot` is what the run had read,
+    `before` the live state that the gate judged, and `after` the state once the function returned.
+    `key` and `compensation_key` are the same in every process, for a provider's idempotency header.
+    """
+
+    id: str = ""
+    gate: str = ""
+    args: dict[str, Any] = field(default_factory=dict)
+    result: Any = None
+    at: datetime = field(default_factory=lambda: datetime.now(UTC))
+    approved_by: str | None = None
+    snapshot: State = field(default_factory=dict)
+    before: State = field(default_factory=dict)
+    after: State = field(default_factory=dict)
+    key: str = ""
+
+    @property
+    def compensation_key(self) -> str:
+        return f"undo-{self.id}"
+
+
+def copy_of(action: Action) -> Action:
+    twin = object.__new__(Action)
+    vars(twin).update(vars(action), args=clone(action.args, everything=False))
+    for name in "result", "snapshot", "before", "after":
+        vars(twin)[name] = clone(getattr(action, name), everything=True)
+    return twin
+
+
+Policy = Callable[[State, Action], tuple[bool, str] | Awaitable[tuple[bool, str]]]
+Rewind = Callable[[State, Action], State | Awaitable[State]]
+Callback = Callable[[Action], Any]

@@ -1,0 +1,184 @@
+"""One call of a gated function: what it names, what it saw, and the records that say so."""
+
+import contextlib
+import math
+from datetime import datetime
+from hashlib import sha256
+from typing import Any
+
+from msgspec import Raw
+
+from auditable_ledger import clock, protocol
+from auditable_ledger.record import (
+    ABSENT,
+    Body,
+    Change,
+    Detail,
+    Edge,
+    Entry,
+    Read,
+    Status,
+    Step,
+    Touch,
+    Value,
+    decode_detail,
+)
+
+from ..capture import context
+from ..capture.codec import capture, capture_text
+from ..capture.context import RUN_SCOPE, Frame
+from ..capture.copies import clone
+from ..capture.fingerprint import fingerprint
+from ..capture.recording import observe
+from ..capture.resources import Unfillable
+from ..capture.restore import restore
+from ..capture.unavailable import guarded
+from . import journal, scope
+from .action import Action, State, Verdict
+from .definition import Gate
+from .recorded import Moment
+
+
+class Attempt:
+    def __init__(self, gate: Gate, arguments: dict[str, Any]) -> None:
+        self.gate = gate
+        self.id = self.action_id = clock.new_id()
+        self.started_at = clock.now()
+        self.outer = context.current.get() or Frame(self.id)
+        if self.outer.silent:  # a gate is recorded wherever it is called from
+            self.outer = Frame(self.id, scope=None)
+        self.scope = scope.current.get()
+        self.known = list(self.outer.secrets)
+        self.arguments = clone(arguments, everything=False)
+        self.args = capture(self.arguments, self.known, arguments=True)
+        self.args_digest = fingerprint((gate.name, self.arguments))
+
+        self.reads: dict[str, str] = {}
+        self.writes: list[str] = []
+        self.key: str | None = None
+        self.key_digest: str | None = None
+        # Lease names, each with the text that may be shown for it.
+        self.leases: dict[str, str] = {}
+        self.unfillable: str | None = None
+        try:
+            self._fill()
+        except Unfillable as error:
+            self.unfillable = str(error)
+
+        self.seen = protocol.Context(None, False, {}, None)
+        self.snapshot: Moment = {}
+        self.before: Moment = {}
+        self.read_at = self.started_at
+
+    def _fill(self) -> None:
+        reads = {alias: t.fill(self.arguments, self.known) for alias, t in self.gate.reads.items()}
+        writes = [template.fill(self.arguments, self.known) for template in self.gate.writes]
+        if self.gate.key:
+            key, self.key = self.gate.key.fill(self.arguments, self.known)
+            self.key_digest = sha256(key.encode(errors="surrogatepass")).hexdigest()
+            self.leases[f"key:{key}"] = f"the key {self.key}"
+        self.reads = {alias: stored for alias, (_, stored) in reads.items()}
+        self.writes = list(dict.fromkeys(stored for _, stored in writes))
+        for name, stored in (*reads.values(), *writes):
+            # Gates know a resource by its true name, and sweeps by the stored one.
+            self.leases[scope.on_resource(name)] = self.leases[scope.on_resource(stored)] = stored
+
+    def frame(self, read_scope: str | None) -> Frame:
+        return Frame(self.outer.run, self.outer.agent, self.id, read_scope, tuple(self.known))
+
+    def question(self) -> protocol.Lookup:
+        scopes = [RUN_SCOPE, *self.scope.enclosing]
+        return protocol.Lookup(self.outer.run, scopes, [*self.reads.values()], self.key_digest, self.args_digest)
+
+    def learn(self, seen: protocol.Context) -> None:
+        self.seen, self.snapshot, self.before = seen, {}, {}
+        for alias, resource in self.reads.items():
+            read = seen.seen.get(resource)
+            if read and read.payload and read.payload.result:
+                marks = decode_detail(read.payload.detail).result_marks
+                self.snapshot[alias] = Value(Raw(read.payload.result), marks)
+
+    @property
+    def unread(self) -> list[str]:
+        return [resource for alias, resource in self.reads.items() if alias not in self.snapshot]
+
+    def action(self, live: State, approved_by: str | None) -> Action:
+        self.read_at = clock.now()
+        self.before = journal.captured(live, self.known)
+        seen = {alias: restore(v.json, v.marks, self.gate.classes_of(alias)) for alias, v in self.snapshot.items()}
+        return Action(
+            id=self.action_id,
+            gate=self.gate.name,
+            args=self.arguments,
+            at=datetime.fromisoformat(self.read_at),
+            approved_by=approved_by,
+            snapshot=guarded(live | seen),
+            before=live,
+            key=self.key or self.action_id,
+        )
+
+    def text(self, prose: str) -> str:
+        return capture_text(prose, self.known)
+
+    def _step(self, status: str) -> Step:
+        return Step(self.id, status, self.gate.target.name, self.started_at, self.outer.step, action=self.action_id)
+
+    def judged(self, status: Status, verdict: Verdict, reason: str, rev: int, **fields: Any) -> Entry:
+        """The action record. It binds the data, the model's decision and the call itself."""
+        gate, decision, runs = self.gate, self.seen.decision, status == "running"
+        detail = Detail(key=self.key, reason=reason, cost=self._cost(), writes=self.writes, decision=decision)
+        detail.undoes, detail.error = self.scope.undoes, None if runs else reason
+        for alias, resource in self.reads.items():
+            read = self.seen.seen.get(resource)
+            age = clock.seconds_between(read.at, self.read_at) if read else None
+            detail.reads[alias] = Read(resource, read.step if read else None, age)
+            grade: Any = "observed" if alias in self.before else "declared"
+            detail.touches.append(Touch(self.id, resource, "read", grade, self.read_at))
+            if read:
+                detail.edges.append(Edge(self.id, read.step, resource, read.grade))
+        if runs:
+            now = clock.now()
+            detail.touches += [Touch(self.id, resource, "write", "declared", now) for resource in self.writes]
+        change = Change(
+            self.action_id,
+            status,
+            rev,
+            holder=self.id,
+            verdict=verdict,
+            gate=gate.name,
+            blind=bool(self.unread),
+            decision=decision.step if decision else None,
+            watch=gate.watch,
+            approval_ttl=gate.approval_ttl,
+            key_digest=self.key_digest,
+            args_digest=self.args_digest,
+            **fields,
+        )
+        record = journal.entry(
+            "action",
+            self.outer.run,
+            change,
+            detail,
+            step=self._step("running" if runs else "refused"),
+            agent=self.outer.agent,
+            args=self.args,
+            moments={"snapshot": self.snapshot, "before": self.before} if self.reads else None,
+        )
+        record.body.at = self.read_at  # so that `Action.at` is the same now and when it is read back
+        return record
+
+    def _cost(self) -> float | None:
+        with contextlib.suppress(Exception):
+            if self.gate.cost and math.isfinite(cost := float(self.gate.cost.value(self.arguments))):
+                return cost
+        return None
+
+    def ended(self, status: Status, step_status: str, detail: Detail, review: str | None = None, **parts: Any) -> Entry:
+        change = Change(self.action_id, status, holder=self.id, review=review)
+        return journal.entry("outcome", self.outer.run, change, detail, step=Step(self.id, step_status), **parts)
+
+    def note(self, status: str, *, error: str | None = None, result: Value | None = None) -> None:
+        """Record an attempt that changed no action: a repeat, or a refusal that needed no judging."""
+        detail = Detail(args_marks=self.args.marks, result_marks=result.marks if result else [], error=error)
+        body = Body("step", clock.new_id(), clock.now(), self.outer.run, self.outer.agent, self._step(status))
+        observe(Entry(body, detail, self.args.json, result.json if result else ABSENT))

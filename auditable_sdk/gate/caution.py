@@ -1,0 +1,86 @@
+"""Reasons to ask a person rather than reverse a condemned action."""
+
+import enum
+from collections.abc import Sequence
+
+from . import journal
+from .changes import differences, plain, value_at
+from .planning import Planner, is_rejected
+from .recorded import Moment, Recorded
+from .verdicts import Answer, ask
+from .world import NeedsPerson, gate_of, rewound
+
+_UNCERTAIN = "running", "in_doubt", "compensating", "compensation_failed"
+
+
+class Shown(enum.Enum):
+    YES = enum.auto()
+    NO = enum.auto()
+    UNCLEAR = enum.auto()
+
+
+def is_shown(before: Moment, expected: Moment, now: Moment) -> Shown:
+    """Whether a source shows a compensation, going by the fields that its rewind changes."""
+    arrived, unmoved = [], []
+    for alias in before.keys() & expected.keys():
+        if alias not in now:
+            return Shown.UNCLEAR
+        current = plain(now[alias])
+        for path, old, new in differences(plain(before[alias]), plain(expected[alias])):
+            arrived.append(not any(differences(value_at(current, path), new)))
+            unmoved.append(not any(differences(value_at(current, path), old)))
+    return Shown.YES if all(arrived) else Shown.NO if all(unmoved) else Shown.UNCLEAR
+
+
+def is_unconfirmed(recorded: Recorded) -> bool:
+    """A compensation's record keeps what was expected of it until the source is seen to agree."""
+    return recorded.stored.status == "compensated" and "expected" in recorded.compensation_moments
+
+
+async def shown_now(planner: Planner, compensated: Recorded) -> tuple[Shown, Moment]:
+    moments = compensated.compensation_moments
+    now = journal.captured(await planner.live.state(compensated), [])
+    return is_shown(moments["before"], moments["expected"], now), now
+
+
+async def check(planner: Planner, recorded: Recorded, unsettled: Sequence[Recorded]) -> None:
+    """Raise an Obstacle unless it is safe to compensate. `unsettled` holds the group's uncommitted writers."""
+    if gate_of(recorded).compensate is None:
+        raise NeedsPerson("the gate has no compensate")
+    if is_rejected(recorded):
+        return
+    resources = set(recorded.reads.values())
+    nearby = [other for other in unsettled if resources.intersection(other.writes)]
+    for other in nearby:
+        if other.stored.status in _UNCERTAIN:
+            raise NeedsPerson(f"{other.stored.gate} ({other.id}) is in the way, and is {other.stored.status}")
+    await _check_compensations(planner, recorded, [other for other in nearby if is_unconfirmed(other)])
+    await _check_history(planner, recorded)
+
+
+async def _check_compensations(planner: Planner, recorded: Recorded, earlier: list[Recorded]) -> None:
+    unclear = []
+    for other in earlier:
+        shown, _ = await shown_now(planner, other)
+        if shown is Shown.NO:
+            raise NeedsPerson(f"the source does not yet show the compensation of {other.id}")
+        if shown is Shown.UNCLEAR:
+            unclear.append(other)
+    if unclear and await planner.would_stand_without(recorded, unclear[::-1]):
+        raise NeedsPerson(f"the source may not yet show the compensation of {unclear[0].id}")
+
+
+async def _check_history(planner: Planner, recorded: Recorded) -> None:
+    """The action must still pass on the world as it was. If not, it is not the world that changed."""
+    action, moments = recorded.action, recorded.moments
+    states = {"today's policy fails on the state in which it ran, so the policy changed": action.before}
+    # With a rewind, the effect is declared; a reading that is late or missing can add nothing to that.
+    if recorded.reads and not (gate_of(recorded).rewind and ("late" in moments or "after" not in moments)):
+        fault = "the policy fails on the state just after it ran, once rewound, so it has an undeclared effect"
+        states[fault] = await rewound(planner.runner, recorded, action.after)
+    for fault, state in states.items():
+        opinion = await ask(planner.runner, planner.policy(recorded), state, action, [])
+        if opinion.answer is Answer.FAILS:
+            raise NeedsPerson(f"{fault} ({opinion.reason})")
+        if opinion.answer is not Answer.HOLDS and not (opinion.answer is Answer.UNDECIDABLE and action.approved_by):
+            raise NeedsPerson(f"it cannot be judged on the state in which it ran: {opinion.reason}")

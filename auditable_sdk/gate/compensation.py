@@ -1,0 +1,123 @@
+"""Reverse one action: at most once, with a durable intent and outcome of its own."""
+
+import contextlib
+from typing import NamedTuple
+
+from auditable_ledger import clock, faults
+from auditable_ledger.errors import Conflict
+from auditable_ledger.leases import alive
+from auditable_ledger.record import Change, Detail, Edge, Entry, Status, Step, Touch
+
+from ..capture import settings
+from ..capture.codec import capture, capture_text, describe
+from ..capture.context import Frame
+from ..capture.recording import status_after
+from ..capture.unavailable import noting_uses
+from . import journal, scope
+from .action import copy_of
+from .caution import Shown, is_shown
+from .changes import describe_changes
+from .planning import Ruling
+from .recorded import Moment, Recorded
+from .runner import Runner
+from .world import Live, Obstacle, gate_of, rewound
+
+
+class Reversal(NamedTuple):
+    status: Status
+    error: str | None
+    # The state moved just as the rewind foretold, so the rest of the plan still holds.
+    as_planned: bool
+
+
+async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
+    """The caller holds the leases on the action's resources."""
+    recorded, step_id = ruling.recorded, clock.new_id()
+    moments: dict[str, Moment] = {}
+    with contextlib.suppress(Obstacle):  # a person's rejection is carried out even while the source is down
+        state = await live.state(recorded)
+        expected = await rewound(runner, recorded, state)
+        moments = {"before": journal.captured(state, []), "expected": journal.captured(expected, [])}
+
+    with await scope.acquire(runner, [alive(step_id)], 0):
+        await _record_intent(runner, ruling, step_id, moments)
+        faults.point("compensate.after_intent")
+        inside = scope.Scope(scope.current.get().holder, undoes=recorded.id)
+        failure: BaseException | None = None
+        try:
+            with (
+                scope.entered(Frame(recorded.stored.run, step=step_id, scope=None), inside),
+                noting_uses() as needed,
+            ):
+                callback = gate_of(recorded).compensate
+                assert callback is not None
+                result = capture(await runner.call(callback, copy_of(recorded.action)), [])
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            failure = error
+        faults.point("compensate.after_effect")
+        live.forget([*recorded.reads.values(), *recorded.writes])
+
+        if failure or needed:
+            cause = f"compensate needs a value, but {needed[0]}" if needed else None
+            cause = cause or f"compensate raised {describe(failure or Exception(), [])}"
+            await runner.blocking(settings.client().append_outcome, _failure(recorded, step_id, cause, failure))
+            if failure and not isinstance(failure, Exception):
+                raise failure
+            return Reversal("compensation_failed", cause, as_planned=False)
+
+        after: Moment = {}
+        try:
+            with contextlib.suppress(Obstacle):
+                after = journal.captured(await live.state(recorded), [])
+        finally:
+            confirmed = not moments or is_shown(moments["before"], moments["expected"], after) is Shown.YES
+            outcome = journal.entry(
+                "compensation",
+                recorded.stored.run,
+                Change(recorded.id, "compensated", holder=step_id),
+                Detail(),
+                step=Step(step_id, "ok"),
+                result=result,
+                moments={"after": after} | ({} if confirmed else moments),
+            )
+            await runner.blocking(settings.client().append_outcome, outcome)
+        faults.point("compensate.after_outcome")
+    foretold = bool(moments) and confirmed and not describe_changes(recorded.reads, moments["expected"], after)
+    return Reversal("compensated", None, foretold)
+
+
+async def _record_intent(runner: Runner, ruling: Ruling, step_id: str, moments: dict[str, Moment]) -> None:
+    recorded, stored, now = ruling.recorded, ruling.recorded.stored, clock.now()
+    touches = [Touch(step_id, resource, "read", "observed", now) for resource in recorded.reads.values()]
+    touches += [Touch(step_id, resource, "write", "declared", clock.now()) for resource in recorded.writes]
+    name = getattr(gate_of(recorded).compensate, "__name__", "compensate")
+    intent = journal.entry(
+        "compensation",
+        stored.run,
+        journal.following(stored, "compensating", holder=step_id, verdict=ruling.verdict),
+        Detail(touches, [Edge(step_id, stored.step, None, "observed")], reason=capture_text(ruling.reason, [])),
+        step=Step(step_id, "running", name, now, kind="compensation", action=stored.id),
+        moments=moments,
+    )
+    runner.raise_if_cancelled()
+    faults.point("compensate.before_intent")
+    await journal.write(runner, intent)
+
+
+def _failure(recorded: Recorded, step_id: str, cause: str, error: BaseException | None) -> Entry:
+    change = Change(recorded.id, "compensation_failed", holder=step_id, review="open")
+    detail = Detail(error=cause, reason=f"{cause}, so a person must say whether the reversal happened")
+    step = Step(step_id, status_after(error or Exception()))
+    return journal.entry("compensation", recorded.stored.run, change, detail, step=step)
+
+
+async def confirm(runner: Runner, recorded: Recorded, now: Moment) -> None:
+    """Record that the source has caught up with an earlier compensation."""
+    change = journal.following(recorded.stored)
+    with contextlib.suppress(Conflict):
+        await journal.write(
+            runner,
+            journal.entry("compensation", recorded.stored.run, change, Detail(), moments={"after": now}),
+        )

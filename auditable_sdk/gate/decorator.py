@@ -1,0 +1,138 @@
+"""The `gate` decorator."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+from ..capture.durations import Duration, seconds
+from ..capture.resources import Field, Template, templates
+from ..capture.restore import Classes
+from ..capture.tools import checked_name
+from ..capture.wrapping import Args, Kwargs, Target, Wrapper
+from .action import Callback, Policy, Rewind
+from .definition import Gate, register
+from .lifecycle import Lifecycle
+from .runner import AsyncRunner, Runner
+
+F = TypeVar("F", bound=Callable[..., Any])
+ErrorTypes = type[BaseException] | Iterable[type[BaseException]]
+
+
+def gate(
+    *,
+    policy: Policy,
+    reads: Mapping[str, str] | None = None,
+    writes: Collection[str] = (),
+    key: str | None = None,
+    cost: str | None = None,
+    watch: Duration | None = None,
+    rewind: Rewind | None = None,
+    compensate: Callback | None = None,
+    reconcile: Callback | None = None,
+    name: str | None = None,
+    require_read: bool = False,
+    clean_errors: ErrorTypes = (),
+    settle: Duration = "60s",
+    approval_ttl: Duration = "24h",
+    lease_timeout: Duration = "60s",
+) -> Callable[[F], F]:
+    """Make a function a consequential action, which runs only if `policy` holds on live state.
+
+    policy: `(state, action) -> (justified, reason)`. It may raise ReplayUndecidable to ask for a person.
+    reads: aliases in `state`, and the resource that each stands for. Each needs a `@source`.
+    writes: the resources that the function changes.
+    key: a template. The effect happens at most once per key, across the whole ledger.
+    cost: the parameter that holds the amount, for the `cost` column.
+    watch: how long after the commit sweeps go on judging the action.
+    rewind: `(state, action) -> state` as it would be without this action.
+    compensate: `(action)`. Reverses the effect.
+    reconcile: `(action)`. Returns the result if the effect happened, and None if it did not.
+    name: how the ledger and sweeps know this gate. Defaults to the function's `__qualname__`.
+    require_read: block the call unless its run has read every resource in `reads`.
+    clean_errors: exceptions that prove that nothing happened. Any other leaves the action in doubt.
+    settle: how long a doubtful request may still land. Only then does None from `reconcile` count.
+    approval_ttl: how long a person's approval stays good.
+    lease_timeout: how long to wait for other calls on the same key or resources.
+    """
+
+    def decorate(function: F) -> F:
+        target = Target(function, "gate")
+        where, parameters = f"@gate {target.qualname}", target.parameters
+        if reads is not None and not (isinstance(reads, Mapping) and all(isinstance(a, str) for a in reads)):
+            raise TypeError(f'{where}: reads maps aliases to resources, as in {{"budget": "budget/{{team}}"}}.')
+        if not isinstance(cost, str | None):
+            raise TypeError(f'{where}: cost names the parameter that holds the amount, as in cost="amount".')
+        defined = Gate(
+            name=checked_name(name, where) or target.qualname,
+            target=target,
+            classes=Classes(target.function),
+            policy=policy,
+            reads={alias: Template(text, parameters, where) for alias, text in (reads or {}).items()},
+            writes=templates(writes, parameters, where),
+            key=None if key is None else Template(key, parameters, where),
+            cost=None if cost is None else Field.parse(cost.strip("{}"), parameters, f"{where}, in cost"),
+            watch=None if watch is None else seconds(watch, "watch"),
+            rewind=rewind,
+            compensate=compensate,
+            reconcile=reconcile,
+            require_read=require_read,
+            clean_errors=_error_types(clean_errors, where),
+            settle=seconds(settle, "settle"),
+            approval_ttl=seconds(approval_ttl, "approval_ttl"),
+            lease_timeout=seconds(lease_timeout, "lease_timeout"),
+        )
+        _check(defined, where)
+        register(defined)
+        return _gated(function, defined)
+
+    return decorate
+
+
+def _gated(function: F, defined: Gate) -> F:
+    def plain(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        runner = Runner()
+        return runner.finish(Lifecycle(defined, runner, wrapped, instance, args, kwargs).run()).unwrap()
+
+    async def coroutine(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        runner = AsyncRunner()
+        return (await runner.finish_async(Lifecycle(defined, runner, wrapped, instance, args, kwargs).run())).unwrap()
+
+    return cast(F, Wrapper(function, cast(Any, coroutine if defined.target.shape == "coroutine" else plain)))
+
+
+def _error_types(given: ErrorTypes, where: str) -> tuple[type[BaseException], ...]:
+    types = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in types):
+        raise TypeError(f"{where}: clean_errors takes exception classes, as in clean_errors=[CardDeclined].")
+    return types
+
+
+def _check(gate: Gate, where: str) -> None:
+    if gate.target.shape.endswith("generator"):
+        raise TypeError(f"{where}: a generator acts after its call returns, outside the gate. Return a list.")
+    if gate.watch and gate.target.is_method:
+        raise TypeError(
+            f"{where}: `self` is never recorded, so a sweep could not act for a method. Use a function, "
+            f"or decorate the bound method: gate(...)(instance.{gate.target.name})."
+        )
+    for role, count in ("policy", 2), ("rewind", 2), ("compensate", 1), ("reconcile", 1):
+        callback = getattr(gate, role)
+        if (callback is not None or role == "policy") and not _takes(callback, count):
+            takes = "(state, action)" if count == 2 else "(action)"
+            raise TypeError(f"{where}: {role} must be a function that takes {takes}.")
+    both = {t.text for t in gate.reads.values()} & {t.text for t in gate.writes}
+    if gate.watch and both and not gate.rewind:
+        raise ValueError(
+            f"{where} is watched and writes {min(both)}, which it reads, so a sweep would condemn it for its "
+            "own effect. Give rewind=, a function that returns the state as it would be without the action."
+        )
+
+
+def _takes(callback: Any, count: int) -> bool:
+    try:
+        inspect.signature(callback, follow_wrapped=False).bind(*[None] * count)
+    except ValueError:  # a builtin with no signature
+        return True
+    except TypeError:
+        return False
+    return not (inspect.isgeneratorfunction(callback) or inspect.isasyncgenfunction(callback))

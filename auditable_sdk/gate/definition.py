@@ -1,0 +1,67 @@
+"""A gate's settings, checked once at decoration, and the registry in which sweeps find them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..capture import sources
+from ..capture.copies import clone
+from ..capture.resources import Field, Template
+from ..capture.restore import Classes
+from ..capture.wrapping import Target
+from .action import Callback, Policy, Rewind, State
+from .runner import Runner
+
+
+@dataclass(kw_only=True)
+class Gate:
+    name: str
+    target: Target
+    classes: Classes
+    policy: Policy
+    reads: dict[str, Template]
+    writes: list[Template]
+    key: Template | None
+    cost: Field | None
+    watch: float | None
+    rewind: Rewind | None
+    compensate: Callback | None
+    reconcile: Callback | None
+    require_read: bool
+    clean_errors: tuple[type[BaseException], ...]
+    settle: float
+    approval_ttl: float
+    lease_timeout: float
+
+    async def read(self, runner: Runner, alias: str, arguments: Mapping[str, Any]) -> Any:
+        """The live state of one resource: a copy, since a source may hand out what it goes on to change."""
+        template = self.reads[alias]
+        source = sources.find(template)
+        args, kwargs = source.call_for(template, arguments)
+        return clone(await runner.call(source.target.function, *args, **kwargs), everything=True)
+
+    async def read_all(self, runner: Runner, arguments: Mapping[str, Any]) -> State:
+        return {alias: await self.read(runner, alias, arguments) for alias in self.reads}
+
+    def classes_of(self, alias: str) -> Classes:
+        try:
+            return sources.find(self.reads[alias]).classes
+        except LookupError:
+            return self.classes
+
+
+registry: dict[str, Gate] = {}
+
+
+def register(gate: Gate) -> None:
+    other = registry.get(gate.name)
+    if other and not gate.target.is_redefinition_of(other.target):
+        raise ValueError(
+            f"{gate.target.place} and {other.target.place} are both gates named {gate.name!r}, "
+            "so a sweep could not tell their actions apart. Give one another name=."
+        )
+    registry[gate.name] = gate
+
+
+def not_imported(name: str) -> str:
+    return f"the gate {name} is not imported here. Import the module that defines it"

@@ -1,0 +1,58 @@
+"""What a gated call raises, besides its function's own exceptions."""
+
+from .action import State, Verdict
+
+
+class ReplayUndecidable(Exception):
+    """Raise this from a policy to ask for a person."""
+
+
+class ActionRefused(Exception):
+    """The function did not run."""
+
+    def __init__(
+        self,
+        reason: str,
+        *,
+        gate: str | None = None,
+        action_id: str | None = None,
+        verdict: Verdict = Verdict.BLOCK,
+    ) -> None:
+        super().__init__(f"{gate} was not run: {reason}" if gate else reason)
+        self.reason = reason
+        self.action_id = action_id
+        self.verdict = verdict
+
+
+class ActionBlocked(ActionRefused):
+    """The policy failed or could not be asked, or the key is spent.
+
+    `state` is the live state that was judged, by alias, so that the agent can decide again.
+    """
+
+    state: State | None = None
+
+
+class ReviewRequired(ActionRefused):
+    """The call is held for a person."""
+
+
+class KeyConflict(ActionRefused):
+    """The key belongs to a call with other arguments, or to another gate. `action_id` is that call's."""
+
+
+class ResourceBusy(ActionRefused):
+    """Another call held one of the leases for longer than `lease_timeout`."""
+
+
+class LedgerUnavailable(ActionRefused):
+    """The ledger could not be reached or written."""
+
+
+class ActionInDoubt(Exception):
+    """The function may have run. Not an ActionRefused, so that no handler pays another way."""
+
+    def __init__(self, reason: str, *, gate: str | None = None, action_id: str | None = None) -> None:
+        super().__init__(f"{gate} may have run: {reason}" if gate else reason)
+        self.reason = reason
+        self.action_id = action_id

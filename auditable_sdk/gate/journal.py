@@ -1,0 +1,77 @@
+"""The records that move an action from one status to the next."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from msgspec import Raw
+
+from auditable_ledger import clock
+from auditable_ledger.errors import LedgerError
+from auditable_ledger.protocol import StoredAction
+from auditable_ledger.record import ABSENT, Body, Change, Detail, Entry, Status, Step, Value, encode
+
+from ..capture import settings
+from ..capture.codec import capture, capture_text
+from .action import State, Verdict
+from .errors import LedgerUnavailable
+from .recorded import Moment
+from .runner import Runner
+
+
+def captured(state: State, known: list[str]) -> Moment:
+    return {alias: capture(value, known) for alias, value in state.items()}
+
+
+def entry(
+    kind: str,
+    run: str,
+    change: Change,
+    detail: Detail,
+    *,
+    step: Step | None = None,
+    agent: str | None = None,
+    args: Value | None = None,
+    result: Value | None = None,
+    moments: Mapping[str, Moment] | None = None,
+) -> Entry:
+    if args:
+        detail.args_marks = args.marks
+    if result:
+        detail.result_marks = result.marks
+    return Entry(
+        Body(kind, clock.new_id(), clock.now(), run, agent, step, change),
+        detail,
+        args.json if args else ABSENT,
+        result.json if result else ABSENT,
+        Raw(encode(moments)) if moments else ABSENT,
+    )
+
+
+def following(stored: StoredAction, status: Status | None = None, **fields: Any) -> Change:
+    """A change that the ledger admits only if the action is still as it was read."""
+    return Change(stored.id, status or stored.status, stored.rev, **fields)
+
+
+async def write(runner: Runner, record: Entry) -> None:
+    await runner.blocking(settings.client().append, record)
+
+
+async def open_review(runner: Runner, stored: StoredAction, reason: str) -> None:
+    if not stored.in_review:
+        change = following(stored, verdict=Verdict.HUMAN_REVIEW, review="open")
+        await write(runner, entry("review", stored.run, change, Detail(reason=capture_text(reason, []))))
+
+
+@contextlib.contextmanager
+def reaching_ledger() -> Iterator[None]:
+    try:
+        yield
+    except LedgerError as error:
+        raise LedgerUnavailable(str(error)) from None
+
+
+def flush() -> None:
+    """Wait until every call that has returned, in any process, alive or dead, is on disk and signed."""
+    with reaching_ledger():
+        settings.client().flush()

@@ -1,0 +1,89 @@
+"""An action as the ledger holds it, turned back into values."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from auditable_ledger.protocol import StoredAction
+from auditable_ledger.record import Detail, Payload, Value, decode_detail, decode_states
+
+from ..capture import settings
+from ..capture.restore import Classes, restore
+from ..capture.unavailable import Guarded, Unavailable, guarded
+from . import definition
+from .action import Action, State
+from .runner import Runner
+
+Moment = dict[str, Value]
+
+
+def _detail(payload: Payload | None) -> Detail:
+    return decode_detail(payload.detail) if payload else Detail()
+
+
+def _moments(payload: Payload | None) -> dict[str, Moment]:
+    return decode_states(payload.states) if payload and payload.states else {}
+
+
+class Recorded:
+    def __init__(self, stored: StoredAction, classes: Classes | None = None) -> None:
+        self.stored = stored
+        self.id = stored.id
+        self.gate = definition.registry.get(stored.gate)
+        self.detail = _detail(stored.intent)
+        self.reads = {alias: read.resource for alias, read in self.detail.reads.items()}
+        self.writes = self.detail.writes
+        self._classes = self.gate.classes if self.gate else classes or Classes()
+
+    @cached_property
+    def moments(self) -> dict[str, Moment]:
+        """Captured `snapshot`, `before` and `after`. The live state stands in for a read that was not made."""
+        moments = {"before": {}, **_moments(self.stored.intent), **_moments(self.stored.outcome)}
+        return moments | {"snapshot": moments["before"] | moments.get("snapshot", {})}
+
+    @property
+    def compensation_moments(self) -> dict[str, Moment]:
+        return _moments(self.stored.compensation)
+
+    def state(self, moment: Mapping[str, Value]) -> State:
+        state = {alias: Unavailable(f"{alias} is not in the ledger: it was not read") for alias in self.reads}
+        for alias, value in moment.items():
+            state[alias] = restore(value.json, value.marks, self.gate.classes_of(alias) if self.gate else self._classes)
+        return guarded(state)
+
+    def result(self, *, strict: bool) -> Any:
+        outcome = self.stored.outcome
+        if outcome is None or outcome.result is None:
+            return None
+        return restore(outcome.result, _detail(outcome).result_marks, self._classes, strict=strict)
+
+    @cached_property
+    def action(self) -> Action:
+        stored, intent = self.stored, self.stored.intent
+        args = restore(intent.args, self.detail.args_marks, self._classes) if intent and intent.args else Guarded()
+        return Action(
+            id=stored.id,
+            gate=stored.gate,
+            args=args,
+            result=self.result(strict=True),
+            at=datetime.fromisoformat(stored.at),
+            approved_by=stored.approved_by,
+            snapshot=self.state(self.moments["snapshot"]),
+            before=self.state(self.moments["before"]),
+            after=self.state(self.moments.get("after", {})) if stored.outcome else {},
+            key=self.detail.key or stored.id,
+        )
+
+
+async def load(runner: Runner, action_ids: list[str]) -> list[Recorded]:
+    return [Recorded(stored) for stored in await runner.blocking(settings.client().load, action_ids)]
+
+
+def load_one(action_id: str, classes: Classes | None = None) -> Recorded:
+    client = settings.client()
+    client.flush()
+    found = client.load([str(action_id)]) if client.directory.holds_ledger() else []
+    if not found:
+        raise LookupError(f"there is no action {action_id!r} in {client.directory}. See the `actions` table.")
+    return Recorded(found[0], classes)

@@ -1,0 +1,123 @@
+"""Run the gate's one body of logic for sync and async callers alike.
+
+The logic is written as coroutines that wait only through a runner. The sync
+runner never suspends, so such a coroutine runs to its end with no event loop.
+"""
+
+import asyncio
+import contextvars
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Runner:
+    """For a sync caller. Async callbacks share one private event loop."""
+
+    is_async = False
+
+    def __init__(self) -> None:
+        self._loop: asyncio.Runner | None = None
+
+    async def call(self, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = callback(*args, **kwargs)
+        if inspect.isasyncgen(result):
+            result = _listed(result)
+        elif inspect.isgenerator(result):
+            return list(result)
+        return await self._wait(result) if inspect.isawaitable(result) else result
+
+    async def _wait(self, awaitable: Awaitable[Any]) -> Any:
+        self._loop = self._loop or asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        return _off_loop(self._loop.run, _awaited(awaitable), context=contextvars.copy_context())
+
+    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
+        """Talk to the ledger. This is never abandoned half-way, so the caller always learns what was written."""
+        return function(*args)
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def raise_if_cancelled(self) -> None:
+        pass
+
+    def finish(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            work.send(None)
+        except StopIteration as done:
+            result: T = done.value
+            return result
+        finally:
+            if self._loop:
+                _off_loop(self._loop.close)
+        raise AssertionError("the gate waited on something other than its runner")
+
+
+class AsyncRunner(Runner):
+    """For an asyncio caller. Sync callbacks run on the loop's thread, and the ledger is asked from another."""
+
+    is_async = True
+    _cancelled: asyncio.CancelledError | None = None
+
+    async def call(self, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.raise_if_cancelled()
+        return await super().call(callback, *args, **kwargs)
+
+    async def _wait(self, awaitable: Awaitable[Any]) -> Any:
+        return await awaitable
+
+    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
+        # Not the loop's default executor: that may be full of sync gates waiting for the lease that we hold.
+        executor = ThreadPoolExecutor(1, "auditable")
+        try:
+            future = asyncio.wrap_future(executor.submit(function, *args))
+        except RuntimeError:  # the interpreter is shutting down
+            return function(*args)
+        finally:
+            executor.shutdown(wait=False)
+        while not future.done():
+            try:
+                await asyncio.wait([future])
+            except asyncio.CancelledError as cancelled:
+                self._cancelled = cancelled
+        return future.result()
+
+    async def sleep(self, seconds: float) -> None:
+        self.raise_if_cancelled()
+        await asyncio.sleep(seconds)
+
+    def raise_if_cancelled(self) -> None:
+        """Deliver a cancellation that arrived while the ledger was being asked."""
+        cancelled, self._cancelled = self._cancelled, None
+        if cancelled:
+            raise cancelled
+
+    async def finish_async(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            return await work
+        finally:
+            self.raise_if_cancelled()
+
+
+async def _awaited(awaitable: Awaitable[T]) -> T:
+    return await awaitable
+
+
+async def _listed(items: Any) -> list[Any]:
+    return [item async for item in items]
+
+
+def _off_loop(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """A thread that is running one event loop cannot run another, so borrow a thread if need be."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1, "auditable") as executor:
+            return executor.submit(function, *args, **kwargs).result()
+    return function(*args, **kwargs)

@@ -1,0 +1,164 @@
+"""Live state for one sweep, and that state as it would be without certain actions."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..capture.codec import describe
+from ..capture.copies import clone
+from ..capture.fingerprint import fingerprint
+from ..capture.resources import Unfillable
+from ..capture.sources import NoSource
+from ..capture.unavailable import ValueUnavailable, noting_uses
+from .action import State, copy_of
+from .definition import Gate, not_imported
+from .errors import ReplayUndecidable
+from .recorded import Recorded
+from .runner import Runner
+
+
+class Obstacle(Exception):
+    """An action cannot be judged."""
+
+
+class NeedsPerson(Obstacle):
+    """Trying again would not help, so a review opens."""
+
+
+class Outage(Obstacle):
+    """A source or callback is down, missing or faulty. It is reported, and the next sweep tries again."""
+
+
+def gate_of(recorded: Recorded) -> Gate:
+    if recorded.gate is None:
+        raise Outage(not_imported(recorded.stored.gate))
+    return recorded.gate
+
+
+class Live:
+    """Reads each resource once, until told that it has changed."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._states: dict[str, Any] = {}
+        self._outages: dict[str, str] = {}
+        self._checked: set[str] = set()
+
+    def forget(self, resources: Iterable[str]) -> None:
+        for resource in resources:
+            self._states.pop(resource, None)
+
+    async def state(self, recorded: Recorded) -> State:
+        gate = gate_of(recorded)
+        if recorded.id not in self._checked:
+            _check_names(gate, recorded)
+            self._checked.add(recorded.id)
+        for alias, resource in recorded.reads.items():
+            if resource not in self._states and resource not in self._outages:
+                try:
+                    self._states[resource] = await gate.read(self._runner, alias, recorded.action.args)
+                except ValueUnavailable as error:
+                    raise NeedsPerson(f"{resource} cannot be read, since {error}") from None
+                except NoSource as error:
+                    self._outages[resource] = str(error)
+                except Exception as error:
+                    self._outages[resource] = f"the source of {resource} raised {describe(error, [])}"
+            if resource in self._outages:
+                raise Outage(self._outages[resource])
+        return {alias: self._states[resource] for alias, resource in recorded.reads.items()}
+
+
+def _check_names(gate: Gate, recorded: Recorded) -> None:
+    """Today's gate must read what the action read, or the sweep would judge it on another resource."""
+    try:
+        names = {alias: template.fill(recorded.action.args, [])[1] for alias, template in gate.reads.items()}
+    except ValueUnavailable as error:
+        raise NeedsPerson(f"its resources cannot be read, since {error}") from None
+    except Unfillable as error:
+        raise NeedsPerson(f"the gate has changed since it ran: {error}") from None
+    if names != recorded.reads:
+        raise NeedsPerson(f"the gate has changed since it ran: it read {recorded.reads}, and now reads {names}")
+
+
+async def rewound(runner: Runner, recorded: Recorded, state: State) -> State:
+    """`state` without this action's effect. `state` itself is not changed."""
+    rewind = gate_of(recorded).rewind
+    if rewind is None:
+        return state
+    failure = None
+    with noting_uses() as needed:
+        try:
+            result = await runner.call(rewind, clone(state, everything=True), copy_of(recorded.action))
+        except Exception as error:
+            failure = error
+    if needed:
+        raise NeedsPerson(f"rewind needs a value, but {needed[0]}")
+    if isinstance(failure, ReplayUndecidable):
+        raise NeedsPerson(f"rewind asked for a person: {failure}")
+    if failure:
+        raise Outage(f"rewind raised {describe(failure, [])}")
+    if not (isinstance(result, dict) and result.keys() >= state.keys()):
+        raise Outage(f"rewind must return the state, a dict with {', '.join(state)}; it gave {type(result).__name__}")
+    first: dict[str, str] = {}
+    for alias, resource in recorded.reads.items():
+        twin = first.setdefault(resource, alias)
+        if twin != alias and fingerprint(result[twin]) != fingerprint(result[alias]):
+            raise NeedsPerson(f"{twin} and {alias} are both {resource}, and rewind made them differ")
+    return result
+
+
+@dataclass
+class World:
+    """Live state with some effects taken out. A resource whose effect cannot be taken out is an Obstacle."""
+
+    runner: Runner
+    live: Live
+    changed: dict[str, Any] = field(default_factory=dict)
+
+    def part(self, resources: Iterable[str]) -> "World":
+        return World(self.runner, self.live, {r: self.changed[r] for r in resources if r in self.changed})
+
+    async def state(self, recorded: Recorded, *, strict: bool = True) -> State:
+        state = await self.live.state(recorded)
+        for alias, resource in recorded.reads.items():
+            value = self.changed.get(resource, state[alias])
+            if not isinstance(value, Obstacle):
+                state[alias] = value
+            elif strict:
+                raise type(value)(*value.args)
+        return state
+
+    async def take_out_own(self, recorded: Recorded) -> None:
+        """Like `take_out`, for the action being judged: its own faults are its own."""
+        self._keep(recorded, await rewound(self.runner, recorded, await self.state(recorded)))
+
+    async def take_out(self, recorded: Recorded) -> None:
+        which = f"{recorded.stored.gate} ({recorded.id}) is in the way and cannot be rewound"
+        if recorded.gate is None:
+            self._obstruct(recorded.writes, NeedsPerson(f"{which}: {not_imported(recorded.stored.gate)}"))
+        elif recorded.gate.rewind is None:
+            self._keep(recorded, {})
+        else:
+            try:
+                state = await self.state(recorded, strict=False)
+            except Obstacle as obstacle:
+                self._obstruct(recorded.writes, type(obstacle)(f"{which}: {obstacle}"))
+                return
+            try:
+                self._keep(recorded, await rewound(self.runner, recorded, state))
+            except Obstacle as obstacle:
+                self._obstruct(recorded.writes, NeedsPerson(f"{which}: {obstacle}"))
+
+    def _keep(self, recorded: Recorded, state: State) -> None:
+        undone = set()
+        if recorded.gate and recorded.gate.rewind:
+            undone = set(recorded.reads.values())
+            for alias, resource in recorded.reads.items():
+                if not isinstance(self.changed.get(resource), Obstacle):
+                    self.changed[resource] = state[alias]
+        for resource in set(recorded.writes) - undone:
+            why = f"{recorded.stored.gate} ({recorded.id}) wrote {resource} and has no rewind that reads it"
+            self._obstruct([resource], NeedsPerson(why))
+
+    def _obstruct(self, resources: Iterable[str], obstacle: Obstacle) -> None:
+        self.changed.update(dict.fromkeys(resources, obstacle))

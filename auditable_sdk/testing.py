@@ -1,0 +1,111 @@
+"""Test gates and policies against a throwaway ledger, with a clock that you move.
+
+Installing the package gives pytest the `ledger` fixture. Elsewhere, use `throwaway_ledger`.
+"""
+
+import contextlib
+import dataclasses
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from auditable_ledger import clock as _clock
+
+from .capture import settings, sources
+from .capture.durations import Duration, seconds
+from .capture.reading import catch_up
+from .gate import definition
+
+__all__ = ["Clock", "Ledger", "throwaway_ledger"]
+
+
+class Clock:
+    """The time that records, watches, approvals and `settle` go by, here and in child processes.
+
+    It keeps ticking. Waits, such as `lease_timeout`, are in real time.
+    """
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._offset = float(file.read_text()) if file.exists() else 0.0
+
+    def now(self) -> datetime:
+        return datetime.fromisoformat(_clock.now())
+
+    def advance(self, duration: Duration) -> None:
+        self._offset += seconds(duration, "duration")
+        catch_up()  # so that a process which died before the jump is known to have died before it
+        draft = self._file.with_suffix(".new")
+        draft.write_text(repr(self._offset))
+        draft.replace(self._file)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ledger:
+    dir: Path
+    clock: Clock
+
+
+@contextlib.contextmanager
+def throwaway_ledger(dir: str | os.PathLike[str] | None = None, *, mode: str = "embedded") -> Iterator[Ledger]:
+    """Point this process and its children at a new ledger, and put everything back afterwards.
+
+    The ledger is deleted at the end, unless you name its `dir`. Gates and sources
+    defined by functions that ran in the block are forgotten; those of modules are kept.
+    """
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="auditable-")))
+        path, offset = Path(dir or scratch / "ledger").absolute(), scratch / "clock"
+        stack.enter_context(_forgetting_local_definitions())
+        stack.enter_context(
+            _environment({"AUDITABLE_DIR": str(path), "AUDITABLE_MODE": mode, _clock.OFFSET_VARIABLE: str(offset)})
+        )
+        stack.callback(settings.apply, settings.pinned())
+        settings.configure(dir=path, mode=mode)
+        stack.callback(settings.client().stop)
+        stack.callback(lambda: settings.client().close())
+        yield Ledger(path, Clock(offset))
+
+
+@contextlib.contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    saved = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    _clock.follow(values[_clock.OFFSET_VARIABLE])
+    try:
+        yield
+    finally:
+        for name, value in saved.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        _clock.follow(saved[_clock.OFFSET_VARIABLE])
+
+
+@contextlib.contextmanager
+def _forgetting_local_definitions() -> Iterator[None]:
+    registries: list[dict[Any, Any]] = [definition.registry, sources.registry]
+    saved = [dict(registry) for registry in registries]
+    try:
+        yield
+    finally:
+        for registry, before in zip(registries, saved, strict=True):
+            # A module first imported in the block is not run again, so what it defined must stay.
+            kept = {name: item for name, item in registry.items() if item.target.made_at_import}
+            registry.clear()
+            registry.update(before | kept)
+
+
+if "pytest" in sys.modules:
+    import pytest
+
+    @pytest.fixture
+    def ledger() -> Iterator[Ledger]:
+        """An empty ledger for this test. `ledger.clock.advance("6d")` moves its time."""
+        with throwaway_ledger() as made:
+            yield made
