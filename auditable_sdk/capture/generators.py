@@ -12,9 +12,10 @@ from msgspec import Raw
 
 from auditable_ledger.record import Marks, Value, encode
 
-from .codec import CUT, MAX_CHARACTERS, MAX_ITEMS, capture
+from .codec import capture
 from .context import Frame, current
 from .recording import Call
+from .walk import CUT, MAX_CHARACTERS, MAX_ITEMS
 
 
 class _Life:

@@ -35,6 +35,10 @@ class Field(NamedTuple):
     parameter: str
     path: tuple[str | int, ...]
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.parameter, *map(str, self.path)
+
     @classmethod
     def parse(cls, text: str, parameters: Collection[str], where: str) -> "Field":
         match = _FIELD.fullmatch(text)
@@ -118,8 +122,9 @@ class Template:
         texts = [field.spelled(value) for field, value in zip(self.fields, values, strict=True)]
         name, redactor = self._joined(texts), settings.redactor
         for index, (field, value) in enumerate(zip(self.fields, values, strict=True)):
-            names = [step for step in (field.parameter, *field.path) if step not in redactor.plain_keys]
-            if kinds.is_secret_box(type(value)) or any(redactor.is_secret_name(str(step)) for step in names):
+            boxed = type(value) is not str and kinds.is_secret_box(type(value))
+            named = not redactor.plain_keys.issuperset(field.names) and any(map(redactor.is_secret_name, field.names))
+            if boxed or named:
                 texts[index] = _pseudonym(texts[index])
             elif known or texts[index] not in name:  # escaping could hide a secret's shape
                 texts[index] = redactor.scrub(texts[index], known, _pseudonym)

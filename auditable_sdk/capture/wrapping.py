@@ -91,6 +91,8 @@ class Target:
             return dict(zip(binder.positional, args, strict=False)) | kwargs
 
     def call_with(self, arguments: dict[str, Any]) -> tuple[Args, Kwargs]:
+        if list(arguments) == self._whole.positional:
+            return tuple(arguments.values()), {}
         bound = self.signature.bind_partial()
         bound.arguments.update(arguments)
         bound.apply_defaults()
@@ -127,7 +129,11 @@ class _Binder:
 
     def bind(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
         if self._simple:
-            named = dict(zip(self.positional, args, strict=False), **kwargs)
+            # `strict=` would cost more than the rest of this method.
+            named = dict(zip(self.positional, args))  # noqa: B905
+            if not kwargs and len(args) == len(named) == len(self._names):
+                return named
+            named.update(kwargs)
             if len(named) == len(args) + len(kwargs):
                 for name, default in self._defaults:
                     named.setdefault(name, default)

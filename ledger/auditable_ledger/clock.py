@@ -17,7 +17,7 @@ _LAST_SECOND = 253402300799  # the end of the year 9999
 
 _offset_file = os.environ.get(OFFSET_VARIABLE)
 _latest = 0
-_second = (0, "")
+_second = ("", "")
 
 
 def follow(offset_file: str | None) -> None:
@@ -40,12 +40,12 @@ def now() -> str:
     if _offset_file:
         micros += _offset(_offset_file)
     _latest = micros = micros if micros > _latest else _latest + 1
-    whole, fraction = divmod(micros, 1_000_000)
+    digits = str(micros)
     cached, prefix = _second
-    if whole != cached:
-        prefix = time.strftime("%Y-%m-%dT%H:%M:%S.", time.gmtime(whole))
-        _second = whole, prefix
-    return f"{prefix}{str(fraction).zfill(6)}Z"
+    if digits[:-6] != cached:
+        prefix = time.strftime("%Y-%m-%dT%H:%M:%S.", time.gmtime(micros // 1_000_000))
+        _second = digits[:-6], prefix
+    return f"{prefix}{digits[-6:]}Z"
 
 
 def seconds_between(earlier: str, later: str) -> float:

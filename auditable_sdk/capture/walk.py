@@ -1,0 +1,319 @@
+"""One bounded pass over a value, which yields plain JSON data and its marks. See `codec.py`."""
+
+import base64
+import datetime as dt
+import itertools
+import math
+import pathlib
+import sys
+import types
+import uuid
+from collections import deque
+from collections.abc import Callable, Collection
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+from auditable_ledger.record import Marks
+
+from . import kinds
+from .redaction import REDACTED, Redactor, track
+
+MAX_CHARACTERS = 1 << 20
+MAX_ITEMS = 50_000
+MAX_DEPTH = 64
+MAX_TEXT = 8192  # for errors, reasons and other prose
+CUT = "[cut]"
+
+_NEVER_CUT = 64
+SECRET_OVERHANG = 8192  # scrubbed beyond a cut, so that the cut cannot leave half a secret unrecognised
+INT64 = 1 << 63
+_SEQUENCES: dict[type, str | None] = {
+    list: None,
+    tuple: "tuple",
+    set: "set",
+    frozenset: "frozenset",
+    deque: "deque",
+}
+_AS_TEXT: dict[type, tuple[str, Callable[[Any], str]]] = {
+    Decimal: ("decimal", Decimal.__str__),
+    uuid.UUID: ("uuid", uuid.UUID.__str__),
+    dt.date: ("date", dt.date.isoformat),
+    dt.time: ("time", dt.time.isoformat),
+    complex: ("complex", complex.__repr__),
+    Fraction: ("fraction", Fraction.__str__),
+}
+
+
+class _NeedsCare(Exception):
+    """The quick walk met something that only the careful one handles."""
+
+
+class Walk:
+    """One pass over a value. The quick kind only collects its strings; the careful kind scrubs and cuts them."""
+
+    __slots__ = ("careful", "characters", "items", "known", "marks", "open", "path", "redactor", "texts")
+
+    def __init__(self, redactor: Redactor, known: list[str], careful: bool) -> None:
+        self.redactor = redactor
+        self.known = known
+        self.careful = careful
+        self.characters = MAX_CHARACTERS
+        self.items = MAX_ITEMS
+        self.marks: Marks = []
+        self.texts: list[str] = []
+        self.path: list[str | int] = []
+        self.open: list[int] = []
+
+    def mark(self, tag: str, *extra: object) -> None:
+        self.marks.append([self.path.copy(), tag, *extra])
+
+    def lost(self, why: str, placeholder: Any) -> Any:
+        self.mark("lost", why)
+        return placeholder
+
+    def child(self, key: str | int, value: Any) -> Any:
+        self.path.append(key)
+        depth, opened, marked = len(self.path), len(self.open), len(self.marks)
+        try:
+            plain = self.value(value)
+        except _NeedsCare:
+            raise
+        except Exception:
+            del self.path[depth:], self.open[opened:], self.marks[marked:]
+            plain = self.opaque(value)
+        self.path.pop()
+        return plain
+
+    def value(self, value: Any) -> Any:
+        cls = type(value)
+        if cls is dict:
+            return self.nested(value, self.mapping, value)
+        if cls is str:
+            return self.text(value)
+        if cls is list:
+            return self.nested(value, self.sequence, value)
+        if value is None or cls is bool:
+            return value
+        if cls is int or cls is float:
+            return self.number(value)
+        if cls in _AS_TEXT:
+            return self.as_text(value, *_AS_TEXT[cls])
+        return self.other(value, cls)
+
+    def nested(self, value: Any, walk: Callable[[Any], Any], content: Any, *mark: Any) -> Any:
+        if id(value) in self.open:
+            return self.lost("a cycle", "[cycle]")
+        if len(self.open) >= MAX_DEPTH or (self.items <= 0 and content):
+            return self.lost("cut", CUT)
+        self.open.append(id(value))
+        plain = walk(content)
+        self.open.pop()
+        if mark and mark[0]:
+            self.mark(*mark)
+        return plain
+
+    def mapping(self, value: dict[Any, Any]) -> Any:
+        if len(value) > self.items:
+            part = self.mapping(dict(itertools.islice(value.items(), self.items // 2)))
+            return self.lost("cut", part)
+        self.items -= len(value)
+        if self.careful:
+            return self.careful_mapping(value)
+        plain, plain_keys, texts = value.copy(), self.redactor.plain_keys, self.texts
+        for key, item in plain.items():
+            if type(key) is not str or not (key in plain_keys or self.redactor.is_plain_key(key)):
+                raise _NeedsCare
+            cls = type(item)
+            if cls is str:
+                texts.append(item)
+            elif not (item is None or cls is bool or (cls is int and -INT64 <= item < INT64)):
+                plain[key] = self.child(key, item)
+        return plain
+
+    def careful_mapping(self, value: dict[Any, Any]) -> Any:
+        pairs = list(value.items())
+        if all(type(key) is str and self.is_storable_key(key) for key, _ in pairs):
+            return {key: self.field(key, key, item) for key, item in pairs}
+        if all(type(key) is int and -INT64 <= key < INT64 for key, _ in pairs):
+            plain = {str(key): self.child(str(key), item) for key, item in pairs}
+            self.mark("int_keys")
+            return plain
+        rows = []
+        for index, (key, item) in enumerate(pairs):
+            self.path.append(index)
+            rows.append([self.child(0, key), self.field(1, key, item)])
+            self.path.pop()
+        self.mark("pairs")
+        return rows
+
+    def is_storable_key(self, key: str) -> bool:
+        if len(key) > 256 or _has_surrogates(key):
+            return False
+        self.characters -= len(key)
+        if key in self.redactor.plain_keys and not self.known:
+            return True
+        return self.redactor.scrub(key, [] if self.redactor.is_secret_name(key) else self.known) == key
+
+    def field(self, place: str | int, name: Any, value: Any) -> Any:
+        if isinstance(name, bytes):
+            name = name.decode("latin-1")
+        ordinary = not isinstance(name, str) or name in self.redactor.plain_keys
+        if ordinary or value is None or type(value) is bool or not self.redactor.is_secret_name(name):
+            return self.child(place, value)
+        self.track(value)
+        self.marks.append([[*self.path, place], "lost", "redacted"])
+        return REDACTED
+
+    def track(self, secret: Any, depth: int = 0) -> None:
+        cls = type(secret)
+        if kinds.is_secret_box(cls):
+            self.track(secret.get_secret_value(), depth)
+        elif cls is str and len(secret) <= MAX_TEXT:
+            track(secret, self.known)
+            if secret.startswith(("Bearer ", "Basic ", "Token ")):
+                track(secret.partition(" ")[2], self.known)
+        elif cls is bytes and len(secret) <= MAX_TEXT:
+            track(secret.decode(errors="replace"), self.known)
+        elif cls is int and 10**8 <= secret < 10**40:
+            track(str(secret), self.known)
+        elif cls in (dict, list, tuple) and depth < 2:
+            for item in itertools.islice(secret.values() if cls is dict else secret, 16):
+                self.track(item, depth + 1)
+
+    def sequence(self, value: Collection[Any]) -> Any:
+        whole = len(value) <= self.items
+        plain = list(value if whole else itertools.islice(value, self.items // 2))
+        self.items -= len(plain)
+        for index, item in enumerate(plain):
+            cls = type(item)
+            if cls is str and not self.careful:
+                self.texts.append(item)
+            elif not (cls is int and -INT64 <= item < INT64):
+                plain[index] = self.child(index, item)
+        return plain if whole else self.lost("cut", [*plain, CUT])
+
+    def text(self, value: str) -> str:
+        if not self.careful:
+            self.texts.append(value)
+            return value
+        room = max(self.characters, _NEVER_CUT)
+        head = value[: room + SECRET_OVERHANG] if room > _NEVER_CUT or len(value) <= room else ""
+        clean = self.redactor.scrub(head, self.known)
+        self.characters -= len(head)
+        if len(value) > room:
+            keep = max(len(clean) - SECRET_OVERHANG, 0) if len(value) > len(head) else room
+            return str(self.lost("cut", escaped(clean[:keep]) + CUT))
+        if clean != value:
+            return str(self.lost("redacted", escaped(clean)))
+        if _has_surrogates(value):
+            self.mark("surrogates")
+            return escaped(value.replace("\\", "\\\\"))
+        return value
+
+    def number(self, value: int | float) -> Any:
+        if isinstance(value, float):
+            return value if math.isfinite(value) else self.as_text(value, "float", repr)
+        if -INT64 <= value < INT64:
+            return value
+        if value.bit_length() > 4 * MAX_CHARACTERS:
+            return self.lost("cut", CUT)
+        return self.as_text(value, "int", str if value.bit_length() < 2000 else hex)
+
+    def as_text(self, value: Any, tag: str, write: Callable[[Any], str], *extra: object) -> Any:
+        text = write(value)
+        self.characters -= len(text)
+        if self.characters < 0 and len(text) > _NEVER_CUT:
+            return self.lost("cut", CUT)
+        self.mark(tag, *extra)
+        return text
+
+    def binary(self, value: bytes | bytearray | memoryview, tag: str) -> Any:
+        if memoryview(value).nbytes > max(self.characters * 3 // 4, _NEVER_CUT // 2):
+            return self.lost("cut", CUT)
+        data = bytes(value)
+        text = data.decode(errors="replace")
+        if self.redactor.scrub(text, self.known) != text:
+            return self.lost("redacted", REDACTED)
+        return self.as_text(data, tag, lambda data: base64.b64encode(data).decode())
+
+    def other(self, value: Any, cls: type) -> Any:
+        if kind := kinds.kind_of(cls):
+            return self.instance(value, cls, kind)
+        if issubclass(cls, dt.datetime):
+            zone = getattr(value.tzinfo, "key", None)
+            extra = [zone, value.fold] if isinstance(zone, str) else []
+            return self.as_text(value, "datetime", dt.datetime.isoformat, *extra)
+        if issubclass(cls, dt.timedelta):
+            return self.as_text(value, "timedelta", _seconds)
+        if issubclass(cls, bytes | bytearray | memoryview):
+            return self.binary(value, "bytearray" if cls is bytearray else "bytes")
+        if issubclass(cls, pathlib.PurePath):
+            return self.tagged(self.text(str(value)), "path")
+        if kinds.is_secret_box(cls):
+            self.track(value)
+            return self.lost("redacted", REDACTED)
+        if cls is types.SimpleNamespace:
+            return self.nested(value, self.mapping, vars(value), "namespace")
+        if (mapping := kinds.as_dict(value)) is not None:
+            return self.nested(value, self.mapping, mapping)
+        for sequence, tag in _SEQUENCES.items():
+            if issubclass(cls, sequence):
+                # A subclass may override iteration; the base class's own is safe.
+                items = itertools.islice(sequence.__iter__(value), MAX_ITEMS + 1)  # type: ignore[attr-defined]
+                return self.nested(value, self.sequence, value if cls is sequence else list(items), tag)
+        if (scalar := _base_scalar(value, cls)) is not None:
+            return self.value(scalar)
+        for base, (name, write) in _AS_TEXT.items():
+            if issubclass(cls, base):
+                return self.as_text(value, name, write)
+        return self.opaque(value)
+
+    def tagged(self, plain: Any, *mark: Any) -> Any:
+        self.mark(*mark)
+        return plain
+
+    def instance(self, value: Any, cls: type, kind: str) -> Any:
+        name = kinds.name_of(cls)
+        kinds.seen[name] = cls
+        if kind == "enum":
+            return self.nested(value, lambda inner: self.value(inner[0]), [value.value], kind, name)
+        if kind == "url":
+            return self.tagged(self.text(str(value)), kind, name)
+        fields = kinds.fields_of(value, kind)
+        unset = sorted(fields.keys() - value.model_fields_set) if kind == "model" else []
+        return self.nested(value, self.mapping, fields, kind, name, *([unset] if unset else []))
+
+    def opaque(self, value: Any) -> Any:
+        return self.lost("not a kind of value that is recorded", f"[{escaped(type(value).__qualname__)}]")
+
+    def arguments(self, arguments: dict[str, Any]) -> Any:
+        """Each argument has limits of its own, so that a huge one cannot crowd out the amount."""
+        plain = {}
+        for name, value in arguments.items():
+            self.characters, self.items = MAX_CHARACTERS, MAX_ITEMS
+            plain[name] = self.field(name, name, value)
+        return plain
+
+
+def _base_scalar(value: Any, cls: type) -> Any:
+    for base, exact in (str, str.__str__), (int, int.__int__), (float, float.__float__):
+        if issubclass(cls, base):
+            return exact(value)
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and issubclass(cls, numpy.integer | numpy.floating | numpy.bool_):
+        return float(value) if issubclass(cls, numpy.floating) else value.item()
+    return None
+
+
+def _seconds(value: dt.timedelta) -> str:
+    micros = value // dt.timedelta(microseconds=1)
+    return f"{'-' if micros < 0 else ''}{abs(micros) // 10**6}.{abs(micros) % 10**6:06d}"
+
+
+def _has_surrogates(text: str) -> bool:
+    return not text.isascii() and escaped(text) != text
+
+
+def escaped(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

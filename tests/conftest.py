@@ -1,0 +1,69 @@
+import os
+import runpy
+import types
+from decimal import Decimal
+
+import bank
+import pytest
+import support
+from hypothesis import HealthCheck, settings
+
+from auditable_sdk.testing import throwaway_ledger
+
+pytest_plugins = ["pytester"]
+
+os.environ.update(LANGSMITH_TRACING="false", LANGCHAIN_TRACING_V2="false", OTEL_SDK_DISABLED="true")
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def end_survivors():
+    while support.started:
+        process = support.started.pop()
+        if process.poll() is None:
+            process.kill()
+        with process:
+            pass
+
+
+@pytest.fixture(autouse=True)
+def _tidy(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    end_survivors()
+
+
+@pytest.fixture
+def sidecar(tmp_path):
+    """Like the `ledger` fixture, but written by a real separate process."""
+    with throwaway_ledger(tmp_path / "ledger", mode="sidecar") as made:
+        yield made
+        end_survivors()
+
+
+@pytest.fixture
+def funds(tmp_path, monkeypatch):
+    """The example bank, with 3000 in the ops budget."""
+    monkeypatch.setenv("BANK", str(tmp_path / "bank.db"))
+    bank.transfer("grant", "ops", Decimal(3000))
+
+    def transfers(kind):
+        with bank.transaction() as db:
+            return [row[0] for row in db.execute("select invoice from transfers where kind = ? order by id", [kind])]
+
+    return types.SimpleNamespace(
+        left=lambda team="ops": bank.remaining(team),
+        cut=lambda amount, team="ops": bank.transfer("cut", team, -Decimal(amount)),
+        paid=lambda: transfers("payment"),
+        refunded=lambda: transfers("refund"),
+    )
+
+
+@pytest.fixture
+def payments(request, funds):
+    """The example's tools, on the `sidecar` ledger if the test has one."""
+    request.getfixturevalue("sidecar" if "sidecar" in request.fixturenames else "ledger")
+    return types.SimpleNamespace(**runpy.run_path(str(support.EXAMPLES / "payments.py")))
