@@ -3,11 +3,11 @@ import runpy
 import types
 from decimal import Decimal
 
-import bank
 import pytest
-import support
 from hypothesis import HealthCheck, settings
 
+import bank
+import support
 from auditable_sdk.testing import throwaway_ledger
 
 pytest_plugins = ["pytester"]

@@ -148,7 +148,9 @@ class Sweep:
             remaining &= watched
             planner = Planner(self._runner, live, standing)
             await self._confirm(planner, unsettled)
-            for ruling in reversed(await planner.rulings(watched)):
+            # Only the condemned are ever planned twice. To a lagging source, the others would look condemned too.
+            rulings = sorted(await planner.rulings(watched), key=lambda r: (r.condemned, -r.recorded.stored.seq))
+            for ruling in rulings:
                 if ruling.recorded.id in remaining:
                     remaining.remove(ruling.recorded.id)
                     if not await self._carry_out(planner, ruling, unsettled):

@@ -19,6 +19,7 @@ from . import faults, protocol, transport
 from .directory import Directory
 from .errors import Busy, Unavailable
 from .intake import Targets
+from .leases import leases_of
 from .protocol import Reply
 from .record import RECORD_BYTES, encode
 from .service import Service
@@ -75,6 +76,7 @@ class Server:
             if not self._take_lock(patience):
                 return False
             stack.callback(self._service.close)
+            leases_of(self._directory).is_free("")  # makes the file, which another user's client could not
             self._selector = stack.enter_context(selectors.DefaultSelector())
             stack.callback(self._hang_up)
             with self._listening():

@@ -7,6 +7,7 @@ with `mode=ro`: before 3.51.3, SQLite can corrupt a WAL database otherwise.
 import contextlib
 import os
 import sqlite3
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 from urllib.parse import quote
@@ -61,6 +62,7 @@ def connect_empty(name: str = ":memory:") -> sqlite3.Connection:
 class Store:
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
+        self._scans: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
 
     @classmethod
     def for_writing(cls, directory: Directory) -> Self:
@@ -84,7 +86,18 @@ class Store:
         return store
 
     def close(self) -> None:
+        self._end_scans()
         self.db.close()
+
+    def _scan(self, sql: str) -> sqlite3.Cursor:
+        cursor = self.db.execute(sql)
+        self._scans.add(cursor)
+        return cursor
+
+    def _end_scans(self) -> None:
+        # A half-read cursor that a traceback keeps alive would keep its lock too.
+        while self._scans:
+            self._scans.pop().close()
 
     def refuse_newer(self) -> None:
         version = self._value("PRAGMA user_version")
@@ -167,7 +180,7 @@ class Store:
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
         """Each record's five columns, then its payload's five, as stored and in order."""
-        return self.db.execute(
+        return self._scan(
             """SELECT r.seq, r.record_id, r.prev_digest, r.kind, CAST(r.body AS BLOB),
                       p.salt, p.detail, p.args, p.result, p.states
             FROM records AS r LEFT JOIN payloads AS p ON p.seq = r.seq ORDER BY r.seq"""
@@ -178,7 +191,7 @@ class Store:
         return seq
 
     def derived_rows(self, table: str) -> sqlite3.Cursor:
-        return self.db.execute(f"SELECT * FROM {table} ORDER BY {schema.DERIVED_ORDER[table]}")
+        return self._scan(f"SELECT * FROM {table} ORDER BY {schema.DERIVED_ORDER[table]}")
 
     def physical_fault(self) -> str | None:
         """What SQLite's own check finds. It is what notices an index that hides a row."""
@@ -186,6 +199,7 @@ class Store:
         return None if found == "ok" else found
 
     def clear_derived(self, size: int) -> None:
+        self._end_scans()
         for name, (kind, _) in self.definitions().items():
             if kind == "trigger" or name in schema.DERIVED:
                 quoted = name.replace('"', '""')

@@ -1,0 +1,60 @@
+"""What one call costs its caller. Subjects take turns, so that noise falls on all of them alike."""
+
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from report import heading, ratio, stop_ledger
+
+# Subject, label, calls a round.
+SUBJECTS = [
+    ("observed", "observed call", 2000),
+    ("otel_span", "OpenTelemetry span, batch processor", 2000),
+    ("auditable_file", "auditable 0.3.0, FileSink", 500),
+    ("gated", "gated call: policy and key", 200),
+    ("gated_fully", "gated call: also reads, writes, watch", 200),
+    ("dbos_step", "DBOS 3.9 step on SQLite", 200),
+    ("two_commits", "two bare SQLite commits", 200),
+]
+RATIOS = [
+    ("observed", "auditable_file", 0.1),
+    ("observed", "otel_span", None),
+    ("gated", "dbos_step", 1),
+    ("gated_fully", "dbos_step", 1),
+    ("gated", "two_commits", None),
+]
+
+
+def main(folder, quick):
+    for payload, title in ("fields", "twenty short fields"), ("text", "one long text"):
+        heading(f"One call with 1 KB of arguments, as {title}")
+        times = measure(folder / payload, payload, rounds=2 if quick else 10)
+        median = {name: statistics.median(found) / 1000 for name, found in times.items()}
+        labels = {name: label for name, label, _ in SUBJECTS}
+        for name, found in times.items():
+            p99 = statistics.quantiles(found, n=100)[98] / 1000
+            print(f"{labels[name]:<42} median {median[name]:8.1f} us    p99 {p99:8.1f} us")
+        for ours, theirs, target in RATIOS:
+            ratio(f"{labels[ours]} / {labels[theirs]}", median[ours] / median[theirs], target)
+
+
+def measure(folder, payload, rounds):
+    times = {name: [] for name, _, _ in SUBJECTS}
+    with contextlib.ExitStack() as stack:
+        processes = {}
+        for name in times:
+            (folder / name).mkdir(parents=True)
+            stack.callback(stop_ledger, folder / name)
+            command = [sys.executable, Path(__file__).with_name("subjects.py"), name, payload, folder / name]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            processes[name] = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+            stack.callback(processes[name].terminate)
+        for turn in range(1 + rounds):
+            for name, _, count in SUBJECTS:
+                print(count, file=processes[name].stdin, flush=True)
+                found = json.loads(processes[name].stdout.readline())
+                times[name] += found if turn else []  # the first turn warms up
+    return times

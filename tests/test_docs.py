@@ -1,0 +1,90 @@
+"""The manual's examples, run as a reader would run them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import auditable_sdk as audit
+from support import EXAMPLES, ROOT, cli, program, python
+
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def run(*command, **options):
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, timeout=200, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_a_pages_examples_run(sidecar, tmp_path, page):
+    """Python blocks run in order as one script; then its `auditable` lines and SQL run on the ledger that it left."""
+    script = tmp_path / "agent.py"
+    script.write_text("\n".join(blocks(page, "python")))
+    if "def test_" in script.read_text():
+        assert " passed" in run(sys.executable, "-m", "pytest", script)
+    else:
+        run(sys.executable, script)
+    path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    for block in blocks(page, "sh"):
+        if block.startswith("auditable "):
+            run("sh", "-ec", block, env=os.environ | {"PATH": path})
+    for statement in blocks(page, "sql"):
+        assert audit.query(statement), statement
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+    assert [page.name for page in ROOT.glob("docs/*.md") if page.name not in PAGES[0].read_text()] == []
+
+
+def test_every_public_name_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [name for name in audit.__all__ if not re.search(rf"[`.@]{name}\b", manual)] == []
+
+
+def test_the_demo_reverses_its_payment_and_can_run_again(tmp_path):
+    for _ in range(2):
+        out = run(sys.executable, EXAMPLES / "demo.py", tmp_path / "demo")
+        assert re.search(r"pay/4471 +2083\.2 +compensated +ROLLBACK .* remaining was 5000\.00, is 1200\.00", out)
+        assert "ops has -$883.20" in out and "ops has $1,200.00" in out and "OK: 10 records" in out
+    assert '"pid": null' in cli("--dir", tmp_path / "demo" / "ledger", "ledger", "status", "--json")
+
+
+def test_importing_loads_no_framework_nor_sqlite_utils():
+    heavy = "sqlite_utils click cryptography pydantic pytest langchain_core langgraph crewai mcp"
+    assert python(f"print([name for name in {heavy.split()} if name in sys.modules])") == "[]\n"
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_readmes_first_example_runs_when_installed_outside_the_checkout(sidecar, tmp_path, origin):
+    copy, home = tmp_path / "copy", tmp_path / "home"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist"))
+    if origin == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, copy)  # by way of the source distribution
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        git = [program("git"), "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for arguments in ["init"], ["add", "."], ["commit", "-m", "all"]:
+            run(*git, *arguments)
+        requirement = f"git+{copy.as_uri()}"
+    run(sys.executable, "-m", "venv", "--without-pip", home)
+    run(sys.executable, "-m", "pip", "--python", home / "bin" / "python", "install", "--no-compile", requirement)
+    shutil.rmtree(copy)
+
+    (tmp_path / "agent.py").write_text(blocks(PAGES[0], "python")[0])
+    assert run(home / "bin" / "python", "agent.py") == blocks(PAGES[0], "text")[0]
+    assert run(home / "bin" / "auditable", "verify").startswith("OK")
+    where = "import auditable_ledger, auditable_sdk; print(auditable_ledger.__path__[0], auditable_sdk.__path__[0])"
+    for package in run(home / "bin" / "python", "-c", where).split():
+        assert package.startswith(str(home)) and "py.typed" in os.listdir(package)
