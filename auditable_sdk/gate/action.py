@@ -47,7 +47,8 @@ def copy_of(action: Action) -> Action:
     twin = object.__new__(Action)
     vars(twin).update(vars(action), args=clone(action.args, everything=False))
     for name in "result", "snapshot", "before", "after":
-        vars(twin)[name] = clone(getattr(action, name), everything=True)
+        if (value := getattr(action, name)) is not None:
+            vars(twin)[name] = clone(value, everything=True)
     return twin
 
 

@@ -1,14 +1,13 @@
 """What surrounds the running code: the leases that it may re-enter, and the action that it carries out."""
 
-import contextlib
 import random
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from auditable_ledger.errors import Unavailable
-from auditable_ledger.leases import Holder
+from auditable_ledger.leases import Holder, Leases
 
 from ..capture import context, settings
 from ..capture.context import Frame
@@ -18,8 +17,7 @@ from .runner import Runner
 _jitter = random.SystemRandom()  # leaves the program's seeded generator alone
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(NamedTuple):
     holder: Holder | None = None
     action: Action | None = None
     enclosing: tuple[str, ...] = ()  # ids of the actions whose functions are running
@@ -38,19 +36,34 @@ def current_action() -> Action:
     return copy_of(action)
 
 
-@contextlib.contextmanager
-def entered(frame: Frame | None, scope: Scope) -> Iterator[None]:
-    tokens = context.current.set(frame), current.set(scope)
-    try:
-        yield
-    finally:
-        # The collector closes an abandoned coroutine in another context, which we never changed.
-        with contextlib.suppress(ValueError):
-            context.current.reset(tokens[0])
-            current.reset(tokens[1])
+class entered:
+    def __init__(self, frame: Frame | None, scope: Scope) -> None:
+        self._frame, self._scope = frame, scope
+
+    def __enter__(self) -> None:
+        self._tokens = context.current.set(self._frame), current.set(self._scope)
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            context.current.reset(self._tokens[0])
+            current.reset(self._tokens[1])
+        except ValueError:
+            pass  # the collector closes an abandoned coroutine in another context, which we never changed
 
 
-def only_looking() -> contextlib.AbstractContextManager[None]:
+class Held(entered):
+    """Leases that are held until the block ends, and that gates inside it may re-enter."""
+
+    def __init__(self, leases: Leases, holder: Holder) -> None:
+        super().__init__(context.current.get(), current.get()._replace(holder=holder))
+        self._leases, self._holder = leases, holder
+
+    def __exit__(self, *_: object) -> None:
+        self._leases.release(self._holder)
+        super().__exit__()
+
+
+def only_looking() -> entered:
     """Tools called in this block are not recorded."""
     return entered(Frame("", scope=None, silent=True), current.get())
 
@@ -63,13 +76,11 @@ class Leased(Exception):
         self.name, self.why = name, why
 
 
-async def acquire(runner: Runner, names: Collection[str], timeout: float) -> contextlib.ExitStack:
+async def acquire(runner: Runner, names: Collection[str], timeout: float) -> Held:
     """Take all the leases, holding none of them while it waits. Leaving the result frees them."""
-    leases, scope = settings.client().leases, current.get()
-    holder = Holder(scope.holder)
+    leases, holder = settings.client().leases, Holder(current.get().holder)
     deadline, pause = time.monotonic() + timeout, 0.0005
-    with contextlib.ExitStack() as held:
-        held.callback(leases.release, holder)
+    try:
         while True:
             try:
                 taken = leases.try_acquire(holder, names)
@@ -85,8 +96,10 @@ async def acquire(runner: Runner, names: Collection[str], timeout: float) -> con
                 raise Leased(taken, f"stayed leased to another call for {timeout:g} s. Retry, or raise lease_timeout")
             await runner.sleep(min(pause * _jitter.uniform(0.5, 1.5), left))
             pause = min(pause * 1.5, 0.01)
-        held.enter_context(entered(context.current.get(), replace(scope, holder=holder)))
-        return held.pop_all()
+        return Held(leases, holder)
+    except BaseException:
+        leases.release(holder)
+        raise
 
 
 def on_resource(name: str) -> str:

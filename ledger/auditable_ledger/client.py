@@ -12,7 +12,7 @@ import socket
 import threading
 import time
 import weakref
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -205,9 +205,10 @@ class Client:
         return transport.framed(encode(protocol.Request(protocol.VERSION, msgspec.Raw(encode(ask)), expires)))
 
     def _connection(self) -> socket.socket | None:
-        with contextlib.suppress(IndexError):
+        try:
             return self._idle.pop()
-        connection = transport.connect(self.directory)
+        except IndexError:
+            connection = transport.connect(self.directory)
         if connection:
             self._connections.add(connection)
         return connection
@@ -266,8 +267,7 @@ class Client:
 def _decoded(reply: protocol.Reply, answer: type[T]) -> T:
     if reply.outcome != "ok":
         raise {"conflict": Conflict, "busy": Busy}.get(reply.outcome, Unavailable)(reply.message)
-    value: Any = msgspec.json.decode(reply.value, type=answer) if reply.value else None
-    return value  # type: ignore[no-any-return]
+    return msgspec.json.decode(reply.value or b"null", type=answer)
 
 
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()

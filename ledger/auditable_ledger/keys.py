@@ -47,12 +47,14 @@ class DigestKey:
         if create and not path.exists():
             directory.publish(path, os.urandom(32).hex().encode() + b"\n", directory.mode())
         try:
-            self._key = path.read_bytes().strip()
+            self._mac = hmac.new(path.read_bytes().strip(), digestmod="sha256")
         except FileNotFoundError:
             raise Unavailable(f"the digest key {path} is missing. Restore it from a backup.") from None
 
     def digest(self, text: str) -> str:
-        return hmac.digest(self._key, text.encode(errors="surrogatepass"), "sha256").hex()
+        mac = self._mac.copy()
+        mac.update(text.encode(errors="surrogatepass"))
+        return mac.hexdigest()
 
     @property
     def fingerprint(self) -> str:

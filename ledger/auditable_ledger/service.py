@@ -69,7 +69,7 @@ class Service:
         return f"{self.directory.database} cannot be written: {text}. {remedy}"
 
     def commit(self, entries: Sequence[Entry]) -> dict[str, str]:
-        with self._writing() as writer:
+        with self._writing(sound=False) as writer:  # a commit checks for itself
             return writer.commit(entries)
 
     def drain(self, targets: Targets, limit: int) -> None:

@@ -62,6 +62,16 @@ class Spool:
     def append(self, data: bytes) -> None:
         """Never raises. What cannot be written waits in memory; what does not fit there is counted."""
         with self._lock:
+            descriptor = self._descriptor
+            if descriptor is not None and self._size <= SEGMENT_BYTES and not (self._waiting or self._lost):
+                try:
+                    written = os.write(descriptor, data)
+                except OSError:
+                    written = 0
+                if written == len(data):
+                    self._size += written
+                    return
+                self._partial = written
             if self._waiting_bytes > MEMORY_BYTES:
                 self._lost += 1
             else:

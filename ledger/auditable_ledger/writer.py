@@ -4,6 +4,7 @@ The writer never signs on top of a database that disagrees with its own last
 checkpoint, or with the one kept outside it. That would launder a rewrite.
 """
 
+import itertools
 import os
 from collections.abc import Sequence
 
@@ -118,8 +119,9 @@ class Writer:
 
         Returns the ids of those that were not admitted, with the reasons.
         """
-        while True:
-            self.require_sound()
+        for attempt in itertools.count():
+            if attempt or self.damage:
+                self.require_sound()
             with self.store.transaction():
                 if self.store.outside_changes() != self._changes:
                     continue
@@ -129,7 +131,8 @@ class Writer:
             if pending.frontier.size > self.frontier.size:
                 self.frontier, self.last_id = pending.frontier, pending.last_id
                 self._overwrite_outside(pending.note)
-            return pending.refused
+            break
+        return pending.refused
 
     def stage(self, entries: Sequence[Entry], frontier: Frontier, last_id: str | None) -> "Batch":
         """Append within the caller's transaction."""
@@ -156,8 +159,13 @@ class Writer:
         return batch
 
     def _keyed(self, change: Change) -> Change:
-        plain = {name: getattr(change, name) for name in ("key_digest", "args_digest", "state_digest")}
-        return replace(change, **{name: self.digest_key.digest(text) for name, text in plain.items() if text})
+        keyed = self.digest_key.digest
+        return replace(
+            change,
+            key_digest=change.key_digest and keyed(change.key_digest),
+            args_digest=change.args_digest and keyed(change.args_digest),
+            state_digest=change.state_digest and keyed(change.state_digest),
+        )
 
     def _refusal(self, kind: str, change: Change) -> str | None:
         """Why the change cannot follow what is recorded. This, not the leases, is the last word on keys."""
@@ -189,7 +197,7 @@ class Writer:
     def _overwrite_outside(self, note: str) -> None:
         # One small write in place, never shorter than the last. It is not synced: after a power cut
         # the file may lag the database, which is allowed, and it can never run ahead.
-        if self._outside is not None and os.fstat(self._outside).st_nlink == 0:
+        if self._outside is not None and not os.fstat(self._outside).st_nlink:
             self.keep_outside(note)
         if self._outside is None:
             self._outside = self.directory.open(self.directory.checkpoint, os.O_WRONLY)

@@ -44,7 +44,7 @@ def project(db: sqlite3.Connection, records: Sequence[Record], nodes: Iterable[N
     for record in records:
         seq, body, detail = record.seq, record.body, record.detail or _NO_DETAIL
         run, step = body.run, body.step
-        if run is not None:
+        if run is not None and (step is None or step.name is not None):
             runs.append((run, body.agent, (step and step.started_at) or body.at, seq))
         if step is not None:
             ended_at, end_seq = (None, None) if step.status == "running" else (body.at, seq)
