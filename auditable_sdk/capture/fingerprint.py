@@ -3,25 +3,36 @@
 It decides whether a repeated key has the same arguments, so ledgers depend on
 it never changing. Equal values of one type agree: the order of a dict or set,
 the zeros that end a Decimal, a time zone and shared structure make no difference.
+A subclass of a built-in type counts as that type. Any other class counts by its
+name, without its module.
+
+Each part is read once, however often it is shared. No iterator is consumed.
+Blind spots: what an iterator would yield, the inner workings of a client or a connection,
+and the private attributes of an object that has no `__eq__`.
 """
 
 import datetime as dt
-import numbers
+import functools
+import io
 import pathlib
+import re
 import types
 import uuid
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from decimal import Decimal
+from fractions import Fraction
 from hashlib import sha256
 from itertools import chain
 from typing import Any
 
 from . import kinds
 
-_SIMPLE = {str, int, float, bool, type(None)}
-_DATA = (*_SIMPLE, bytes, dict, list, tuple, set, frozenset, numbers.Number, dt.date, uuid.UUID)
-_LONG_LIST = 256
+_SHORT = 64
+_MICROSECOND = dt.timedelta(microseconds=1)
+_DAY = 86_400_000_000
+_NAMED = type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType
+_DATA = str, int, float, bytes, Decimal, Fraction, dt.date, dt.time, dt.timedelta, uuid.UUID, pathlib.PurePath, tuple
 
 
 def fingerprint(value: Any) -> str:
@@ -32,15 +43,18 @@ def fingerprint(value: Any) -> str:
     while stack:
         node, tag, children, parts = stack[-1]
         for child in children:
-            if (leaf := _leaf(child)) is not None:
-                parts.append(b"%d:%b" % (len(leaf), leaf))
+            if (short := _short(child)) is not None:
+                parts.append(b"%d:%b" % (len(short), short))
             elif id(child) in done:
                 parts.append(done[id(child)][0])
             elif id(child) in depth_of:
                 parts.append(b"^%d;" % (len(stack) - depth_of[id(child)]))
+            elif isinstance(found := _opened(child), bytes):
+                done[id(child)] = found, child
+                parts.append(found)
             else:
                 depth_of[id(child)] = len(stack)
-                stack.append((child, *_branch(child), []))
+                stack.append((child, *found, []))
                 break
         else:
             stack.pop()
@@ -49,103 +63,168 @@ def fingerprint(value: Any) -> str:
                     parts = sorted(map(bytes.__add__, parts[::2], parts[1::2]))
                 elif tag == "set":
                     parts.sort()
-                digest = b"#" + sha256(tag.encode(errors="replace") + b"\0" + b"".join(parts)).digest()
+                digest = b"#" + sha256(_utf8(tag) + b"\0" + b"".join(parts)).digest()
                 done[id(node)] = digest, node
                 del depth_of[id(node)]
                 stack[-1][3].append(digest)
     return sha256(top[0]).hexdigest()
 
 
-def _leaf(value: Any) -> bytes | None:
+def _utf8(text: str) -> bytes:
+    return str.encode(text, errors="surrogatepass")
+
+
+def _short(value: Any) -> bytes | None:
+    """The commonest leaves, which are cheaper to spell again than to remember."""
     cls = type(value)
     if cls is str:
-        data: bytes = value.encode(errors="surrogatepass")
-        return b"s" + data if len(data) <= 64 else b"S" + sha256(data).digest()
+        return b"s" + _utf8(value) if len(value) <= _SHORT else None
+    if cls is int:
+        return b"i%x" % value if value.bit_length() <= _SHORT else None
+    if cls is float:
+        return b"f" + float.hex(value + 0.0).encode()  # adding zero turns -0.0 into 0.0
+    if value is None or cls is bool:
+        return b"=%a" % value
+    return None
+
+
+def _opened(value: Any) -> bytes | tuple[str, Iterator[Any]]:
+    """A leaf's bytes, or a tag and the values inside. A tag that starts with a brace has keys and items in turn."""
+    cls = type(value)
+    try:
+        if cls is dict:
+            tag, inside = "{", value.copy()
+        elif cls is list or cls is tuple:
+            tag, inside = cls.__name__, value[:]
+        elif cls is not Decimal and (kind := kinds.kind_of(cls)):
+            tag, inside = _instance(value, kind, cls.__qualname__)
+        elif (leaf := _leaf(value, cls)) is not None:
+            return leaf
+        else:
+            tag, inside = _container(value, cls) or _object(value, cls, cls.__qualname__)
+        return tag, chain.from_iterable(inside.items()) if tag[0] == "{" else iter(inside)
+    except Exception:
+        return f"object {cls.__qualname__}", iter(())
+
+
+def _leaf(value: Any, cls: type) -> bytes | None:
+    scalar = kinds.as_scalar(value)
+    data = _short(scalar) if scalar is not None else None
+    if data is not None:
+        return b"%d:%b" % (len(data), data)
+    data = _spelled(value, cls) if scalar is None else _spelled(scalar, type(scalar))
+    return None if data is None else b"$" + sha256(data).digest()
+
+
+def _spelled(value: Any, cls: type) -> bytes | None:
+    """Always through the base class, so that neither a subclass's text nor Python's own can change it."""
+    if cls is str:
+        return b"s" + _utf8(value)
     if cls is int:
         return b"i%x" % value
-    if cls is dict or cls is list:
-        return None
-    if value is None or cls is bool or cls is float:
-        return b"=" + repr(value).encode()
     if issubclass(cls, Decimal):
         return b"d" + _canonical(value).encode()
-    if issubclass(cls, bytes | bytearray):
-        return b"b" + sha256(value).digest()
-    if issubclass(cls, dt.datetime):
+    if issubclass(cls, bytes | bytearray | memoryview):
+        return b"b" + memoryview(value).tobytes()
+    if issubclass(cls, dt.datetime | dt.time):
         offset = value.utcoffset()
-        since = value.replace(tzinfo=None) - dt.datetime.min - (offset or dt.timedelta())  # noqa: DTZ901
-        return b"t%d,%d" % (offset is not None, since // dt.timedelta(microseconds=1))
-    if issubclass(cls, dt.date | dt.time | dt.timedelta | uuid.UUID | pathlib.PurePath | complex | range):
-        name = "path" if issubclass(cls, pathlib.PurePath) else cls.__name__
-        return f"~{name} {value}".encode(errors="surrogatepass")
+        clock = ((value.hour * 60 + value.minute) * 60 + value.second) * 10**6 + value.microsecond
+        day = dt.date.toordinal(value) if isinstance(value, dt.datetime) else 0
+        moment = day * _DAY + clock - (offset // _MICROSECOND if offset else 0)
+        return b"%b%d,%d" % (b"t" if day else b"c", offset is not None, moment)
+    if issubclass(cls, dt.date):
+        return b"D%d" % dt.date.toordinal(value)
+    if issubclass(cls, dt.timedelta):
+        return b"T%d" % dt.timedelta.__floordiv__(value, _MICROSECOND)
+    if issubclass(cls, uuid.UUID):
+        return b"u%x" % value.int
+    if issubclass(cls, Fraction):
+        return b"q%x/%x" % (value.numerator, value.denominator)
+    if issubclass(cls, pathlib.PurePath):
+        return b"p" + _utf8(pathlib.PurePath.__str__(value))
     return None
 
 
 def _canonical(value: Decimal) -> str:
-    sign, digits, exponent = value.as_tuple()
+    sign, digits, exponent = Decimal.as_tuple(value)
+    text = "".join(map(str, digits))
     if not isinstance(exponent, int):
-        return Decimal.__str__(value)
-    text = "".join(map(str, digits)).rstrip("0")
+        return f"{sign},{text},{exponent}"
+    text = text.rstrip("0")
     return f"{sign},{text},{exponent + len(digits) - len(text)}" if text else "0"
 
 
-def _branch(value: Any) -> tuple[str, Iterator[Any]]:
-    """A tag, and the values inside. A tag that starts with a brace has keys and items in turn."""
-    try:
-        tag, inside = _contents(value, type(value))
-        return tag, iter(list(chain.from_iterable(inside.items())) if tag[0] == "{" else inside)
-    except Exception:
-        return f"object {type(value).__qualname__}", iter(())
+def _instance(value: Any, kind: str, name: str) -> tuple[str, Any]:
+    if kind in ("enum", "url"):
+        return f"{kind} {name}", [value.value if kind == "enum" else str(value)]
+    return f"{{{name}", kinds.fields_of(value, kind)
 
 
-def _contents(value: Any, cls: type) -> tuple[str, Any]:
-    if cls is dict:
-        return "{", value
-    name = cls.__qualname__
-    if cls is not list and (kind := kinds.kind_of(cls)):
-        if kind in ("enum", "url"):
-            return f"{kind} {name}", [value.value if kind == "enum" else str(value)]
-        return f"{{{name}", kinds.fields_of(value, kind)
+def _container(value: Any, cls: type) -> tuple[str, Any] | None:
     for base in list, tuple, deque:
         if issubclass(cls, base):
-            return base.__name__, _packed(list(base.__iter__(value)))
-    if issubclass(cls, set | frozenset):
-        return "set", list(value)
+            return base.__name__, list(base.__iter__(value))
+    for unordered in set, frozenset:
+        if issubclass(cls, unordered):
+            return "set", list(unordered.__iter__(value))
     if (mapping := kinds.as_dict(value)) is not None:
         return "{", mapping
+    if cls.__module__ == "builtins" and issubclass(cls, KeysView | ItemsView | ValuesView):
+        return "list" if issubclass(cls, ValuesView) else "set", list(value)
+    if issubclass(cls, complex):
+        return "complex", [value.real, value.imag]
+    if cls is range:
+        return "range", [value.start, value.stop, value.step]
+    if cls is re.Pattern:
+        return "pattern", [value.pattern, value.flags]
+    return None
+
+
+def _object(value: Any, cls: Any, name: str) -> tuple[str, Any]:
     if kinds.is_secret_box(cls):
         return "secret", [value.get_secret_value()]
-    for scalar, exact in (str, str.__str__), (int, int.__int__), (float, float.__float__):
-        if issubclass(cls, scalar):
-            return f"scalar {name}", [exact(value)]
+    if issubclass(cls, _NAMED):
+        return "named", [value.__name__]
+    if cls is io.BytesIO or cls is io.StringIO:
+        return "file", [value.getvalue()]
+    if issubclass(cls, io.IOBase):
+        return "named file", [value.name if type(value.name) is str else None]
+    if kinds.is_handle(cls):
+        public = {key: item for key, item in getattr(value, "__dict__", {}).items() if not key.startswith("_")}
+        return f"{{{name}", {key: item for key, item in public.items() if _is_data(type(item))}
     try:
         with memoryview(value) as view:
-            return f"buffer {name}", [view.format, view.shape, view.tobytes()]
+            if "O" not in view.format:  # those are addresses
+                return f"buffer {name}", [view.format, view.shape, view.tobytes()]
     except (TypeError, ValueError):
-        return f"{{{name}", _attributes(value, cls)
+        pass
+    # A class written in C has no attributes to read, but says what it is made of.
+    reduce = cls.__reduce__
+    if cls is not types.SimpleNamespace and reduce is not object.__reduce__ and type(reduce) is not types.FunctionType:
+        return f"native {name}", list(reduce(value)[1:3])
+    return f"{{{name}", _attributes(value, cls)
 
 
-def _packed(items: list[Any]) -> list[Any]:
-    """A long list of simple values, as one text. Hashing them one by one would take ten times as long."""
-    if len(items) > _LONG_LIST and set(map(type, items)) <= {int, float, bool, type(None)}:
-        try:
-            return [range(len(items)), repr(items), *[None] * _LONG_LIST]
-        except ValueError:  # an integer too long to print
-            pass
-    return items
+def _is_data(cls: type) -> bool:
+    return issubclass(cls, (*_DATA, dict, list, set, frozenset)) or kinds.kind_of(cls) is not None
 
 
-def _attributes(value: Any, cls: type) -> dict[str, Any]:
-    """An object with an `__eq__` is its attributes. Any other, a client say, is its public data."""
-    if issubclass(cls, type | types.ModuleType | types.FunctionType | types.MethodType):
-        return {"name": value.__name__}
+def _attributes(value: Any, cls: Any) -> dict[str, Any]:
+    """With an `__eq__`, all of them. Without, the public ones, and plain data that is shown under a public name."""
     state = object.__getstate__(value)
     parts = state if isinstance(state, tuple) else (state,)
-    attributes = {name: item for part in parts if isinstance(part, dict) for name, item in part.items()}
+    attributes = {
+        name: item
+        for part in parts
+        if isinstance(part, dict)
+        for name, item in part.items()
+        if not isinstance(getattr(cls, name, None), functools.cached_property)
+    }
     if cls.__eq__ is not object.__eq__:
         return attributes
     return {
         name: item
         for name, item in attributes.items()
-        if not name.startswith("_") and (issubclass(type(item), _DATA) or kinds.kind_of(type(item)))
+        if not name.startswith("_")
+        or (issubclass(type(item), _DATA) and hasattr(cls, name.rpartition("__")[2].lstrip("_")))
     }
