@@ -7,6 +7,8 @@ Capturing is bounded, never raises, consumes no iterator and calls no `repr`.
 What it leaves out becomes a placeholder, marked `lost`.
 """
 
+import contextlib
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,10 +17,19 @@ from msgspec import Raw
 from auditable_ledger.record import Value, encode
 
 from . import settings
-from .walk import INT64, MAX_CHARACTERS, MAX_ITEMS, MAX_TEXT, SECRET_OVERHANG, Walk, escaped
+from .context import current
+from .redaction import MOST_TRACKED, REDACTED, merged, track
+from .walk import MAX_CHARACTERS, MAX_ITEMS, MAX_TEXT, SECRET_OVERHANG, Walk, escaped
 
 _PLAIN_ITEMS = 2000
 _PLAIN_DEPTH = 16
+_ONLY_TEXT = frozenset([str])
+_PRINTABLE = str, bytes, int, float, type(None)
+
+# The secrets that the latest exceptions quoted, by the exception's id, for the gates, steps and
+# threads that it goes on to pass through. A reused id can only mask a secret once more.
+_failures: dict[int, list[str]] = {}
+_FAILURES_KEPT = 256
 
 
 def _room_after(values: Iterable[Any], texts: list[str], plain_keys: set[str], room: int, depth: int) -> int:
@@ -35,15 +46,14 @@ def _room_after(values: Iterable[Any], texts: list[str], plain_keys: set[str], r
             if room < 0 or depth > _PLAIN_DEPTH:
                 return -1
             if cls is dict:
-                for key in value:
-                    if type(key) is not str or key not in plain_keys:
-                        return -1
+                if not (_ONLY_TEXT.issuperset(map(type, value)) and plain_keys.issuperset(value)):
+                    return -1
                 value = value.values()
             room = _room_after(value, texts, plain_keys, room, depth + 1)
             if room < 0:
                 return -1
         elif cls is int:
-            if not -INT64 <= value < INT64:
+            if value.bit_length() > 63:
                 return -1
         elif not (value is None or cls is bool or (cls is float and value - value == 0)):
             return -1
@@ -69,8 +79,9 @@ def capture(value: Any, known: list[str], *, arguments: bool = False) -> Value:
         # A secret met late may have been echoed earlier, so walk again until no new one turns up.
         while True:
             count, walk = len(known), Walk(redactor, known, True)
-            plain = walk.arguments(value) if arguments else walk.value(value)
+            plain = walk.arguments(value) if arguments else walk.whole(value)
             if len(known) == count:
+                _hand_up(known)
                 return Value(Raw(encode(plain)), walk.marks)
     except Exception:
         walk = Walk(redactor, known, True)
@@ -81,16 +92,56 @@ def capture_text(text: str, known: list[str]) -> str:
     """Prose that is safe to store: scrubbed, cut and valid UTF-8."""
     walk = Walk(settings.redactor, known, True)
     walk.characters = MAX_TEXT
-    return walk.text(escaped(text[: MAX_TEXT + 2 * SECRET_OVERHANG]))
+    return walk.text(escaped(str.__getitem__(text, slice(MAX_TEXT + 2 * SECRET_OVERHANG))))
+
+
+def _hand_up(known: list[str]) -> None:
+    """The enclosing call may return or raise what this one did, without the field that showed it to be secret."""
+    frame = current.get()
+    if frame and frame.learned is not None:
+        for secret in known:
+            track(secret, frame.learned, as_written=True)
 
 
 def describe(error: BaseException, known: list[str]) -> str:
-    cls = type(error)
+    """The exception's class and text, safe to store."""
+    name, secrets = type(error).__name__, known
     try:
-        if cls.__str__ in (BaseException.__str__, KeyError.__str__) and any(type(a) is not str for a in error.args):
-            text = str(capture(error.args[0] if len(error.args) == 1 else error.args, known).json, "utf-8")
-        else:
-            text = str(error)
+        secrets = merged(known, _secrets_of(error))
+        text = _text_of(error, secrets)
+        text = f"{name}: {text}" if text else name
     except Exception:
-        text = "[its text could not be read]"
-    return capture_text(f"{cls.__name__}: {text}" if text else cls.__name__, known)
+        text = f"{name}: [its text could not be read]"
+    described = capture_text(text, secrets)
+    _hand_up(known)
+    _failures.pop(id(error), None)
+    if quoted := [secret for secret in secrets if secret in text or REDACTED in text]:
+        _failures[id(error)] = quoted[: 2 * MOST_TRACKED]
+        with contextlib.suppress(RuntimeError, KeyError):  # another thread is trimming too
+            while len(_failures) > _FAILURES_KEPT:
+                del _failures[next(iter(_failures))]
+    return described
+
+
+def _secrets_of(error: BaseException) -> list[str]:
+    related = [error]
+    for link in related:
+        if len(related) < 16:
+            related += [other for other in (link.__cause__, link.__context__) if other is not None]
+    return [secret for link in related for secret in _failures.get(id(link), ())]
+
+
+def _text_of(error: BaseException, known: list[str], depth: int = 0) -> str:
+    """A built-in exception prints the `repr` of what it holds, which may be secret, or endless."""
+    args = error.args
+    if type(type(error).__str__) is not types.WrapperDescriptorType or all(type(a) in _PRINTABLE for a in args):
+        return str(error)
+    if issubclass(type(error), BaseExceptionGroup | SyntaxError):  # these print only their message
+        return str(error)
+    parts = []
+    for arg in args[:4]:
+        if issubclass(type(arg), BaseException) and depth < 3:
+            parts.append(f"{type(arg).__name__}: {_text_of(arg, known, depth + 1)}")
+        else:
+            parts.append(arg if type(arg) is str else str(capture(arg, known).json, "utf-8"))
+    return ", ".join(parts)

@@ -17,6 +17,8 @@ class Frame(Struct, frozen=True):
     secrets: tuple[str, ...] = ()
     # True while a sweep or a replay only looks: it must add nothing to the ledger.
     silent: bool = False
+    # Gathers the secrets met by the calls inside, to be masked in this step's own result and error.
+    learned: list[str] | None = None
 
 
 current: ContextVar[Frame | None] = ContextVar("auditable_frame", default=None)

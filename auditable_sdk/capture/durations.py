@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from datetime import timedelta
 
 Duration = str | float | timedelta
@@ -24,6 +25,6 @@ def seconds(duration: Duration, name: str) -> float:
             total = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, text))
     elif isinstance(duration, int | float) and not isinstance(duration, bool):
         total = duration
-    if not 0 <= total < math.inf:
+    if not 0 <= total <= sys.float_info.max:
         raise ValueError(f'{name}={duration!r} is not a duration. Give "90s", "7d", seconds or a timedelta.')
     return float(total)

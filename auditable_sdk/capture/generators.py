@@ -4,6 +4,7 @@ The generator is stepped in its consumer's own thread and task. Its frame is in
 force only while it runs, so nothing leaks to the consumer between items.
 """
 
+import contextlib
 import sys
 from collections.abc import AsyncGenerator, Generator
 from typing import Any
@@ -28,17 +29,18 @@ class _Life:
         self._cut = False
 
     def __enter__(self) -> None:
-        self._consumer = current.get()
-        current.set(self._frame)
+        self._entered = current.set(self._frame)
 
     def __exit__(self, *_: object) -> None:
         self._frame = current.get()  # the generator may be suspended inside a step of its own
-        current.set(self._consumer)
+        # The collector closes an abandoned task in another context, which we never changed.
+        with contextlib.suppress(ValueError):
+            current.reset(self._entered)
 
     def yielded(self, item: Any) -> None:
         self._cut = self._room <= 0 or len(self._items) >= MAX_ITEMS
         if not self._cut:
-            value = capture(item, self._call.known)
+            value = capture(item, self._call.secrets())
             self._marks += [[[len(self._items), *path], *rest] for path, *rest in value.marks]
             self._items.append(value.json)
             self._room -= len(value.json) + 16 * len(value.marks)

@@ -11,6 +11,7 @@ from auditable_ledger.spool import UNTAGGED, gap, run_tag
 from . import settings
 from .codec import capture, describe
 from .context import Frame
+from .redaction import merged
 from .resources import Template, Unfillable
 from .wrapping import Args, Kwargs, Target
 
@@ -77,11 +78,17 @@ class Call:
                     log.warning("%s is recorded without %s: %s.", tool.name, template.text, error)
         except Exception as error:
             report_loss(error)
-        self.frame = Frame(outer.run, outer.agent, self.id, outer.scope, tuple(known))
+        self.frame = Frame(outer.run, outer.agent, self.id, outer.scope, tuple(known), False, [])
+
+    def secrets(self) -> list[str]:
+        """Those of this call, and of the calls made inside it so far."""
+        if learned := self.frame.learned:
+            self.known = merged(self.known, learned)
+        return self.known
 
     def returned(self, value: Any) -> None:
         try:
-            result = capture(value, self.known)
+            result = capture(value, self.secrets() if self.frame.learned else self.known)
         except Exception as error:
             report_loss(error)
         else:
@@ -101,7 +108,7 @@ class Call:
         if result:
             detail.result_marks = result.marks
         if error is not None:
-            detail.error = describe(error, self.known)
+            detail.error = describe(error, self.secrets())
         counts = False
         for resource, mode in self.resources:
             if mode == "write":  # even after an error, which is no proof that nothing was written

@@ -4,11 +4,14 @@ A secret with an ordinary name and no known shape is not found. Nor is one that
 was transformed, by base64 for instance.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
+from urllib.parse import quote, quote_plus, unquote
 
 REDACTED = "[redacted]"
 SHORTEST_TRACKED = 6  # shorter values would match by chance wherever they were looked for
+MOST_TRACKED = 128
 
 FIELDS = (
     *("password", "passwords", "passwd", "pwd", "passphrase", "secret", "secrets", "token"),
@@ -19,7 +22,8 @@ _QUERY_FIELDS = "key", "sig", "signature"  # secrets only in a URL's query
 
 # Each of these starts with a run of at least _RUN letters, digits, dashes and underscores.
 _TOKENS = r"""(?<![A-Za-z0-9])(?:
-    sk-[\w-]{16,} | [sr]k_(?:live|test)_[\w-]{8,} | whsec_\w{16,} | A[KS]IA[0-9A-Z]{16}
+    sk-[\w-]{16,} | [sr]k_(?:live|test)_[\w-]{8,} | whsec_\w{16,} | AKIA[0-9A-Z]{16}
+    | ASIA[0-9A-Z]{16}(?![0-9A-Za-z])
     | gh[pousr]_\w{20,} | github_pat_\w{20,} | glpat-[\w-]{20,} | xox[abeprs]-[\w-]{11,}
     | AIza[\w-]{30,} | (?:hf|npm|gsk)_[A-Za-z0-9]{30,} | (?<![_-])eyJ[\w-]{13,}+\.[\w-]++\.[\w-]*+
 )"""
@@ -28,9 +32,23 @@ _TOKEN_TEXT = re.compile(_TOKENS, re.VERBOSE | re.ASCII)
 _TOKEN_BYTES = re.compile(_TOKENS.encode(), re.VERBOSE)
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----.*?(?:-----END[A-Z ]*-----|\Z)", re.S)
 # "Bearer bonds" is prose, so a token must be long or hold something other than letters.
-_BEARER = re.compile(r"(?<=[Bb]earer )(?=[A-Za-z]{0,19}[\d_~+/=-]|[A-Za-z]{20})[\w.~+/=-]{8,}", re.ASCII)
+_BEARER = re.compile(
+    r"(?<=[Bb]earer )(?=[A-Za-z.-]{0,19}[\d_~+/=]|[\w.-]{20}|(?<=Bearer )[A-Za-z]{0,19}-)[\w.~+/=-]{8,}", re.ASCII
+)
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]*+:)([^\s/?#\"']+)(?=@)")
-_VALUE = r"""(?:\\?"[^"\n]*+"?|'[^'\n]*+'?|(?:(?:Bearer|Basic|Token)[ ])?[^\s&"',;)}]++)"""
+# What follows "password=". The group that matched is the secret, without its quotes.
+_VALUE = re.compile(
+    r"""b?\\"((?:[^"\\\n]|\\(?!"))*+) | b?"((?:[^"\\\n]|\\.)*+) | b?'((?:[^'\\\n]|\\.)*+)
+    | (\[[^\]]*+\]? | \{[^}]*+\}?)
+    | ((?:(?i:bearer|basic|token|api-?key|bot|negotiate|ntlm)[ ])?[^\s&"',;)}]++)""",
+    re.VERBOSE,
+)
+_MORE_COOKIES = re.compile(r"""(?:;[ ]?[^\s;="']++=[^\s;"']*+)*+""")
+_MASKED = re.compile(r"""\\?["']?\[redacted(?::[0-9a-f]{24})?\]""")
+_NOTHING = {"", "none", "null", "true", "false", "[]", "{}"}
+# "Prior authorization: approved" is prose. "password: swordfish" is not.
+_EVERYDAY = {"authorization", "cookie", "cookies", "credential", "credentials", "secret", "secrets", "token"}
+_WORD = re.compile(r"[A-Za-z]{1,12}[.!?]?")
 _NAME_BEFORE = re.compile(r"[A-Za-z0-9_-]*\Z")
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+|[^\x00-\x7f]+")
 
@@ -55,11 +73,12 @@ class Redactor:
         self._patterns = list(patterns)
         names += [[name] for name in _QUERY_FIELDS]
         endings = "|".join("[_ -]?".join(map(re.escape, words)) for words in names)
-        self._assignment = re.compile(rf"""((?ai:{endings}))(\\?["']?[ ]?[:=][ ]{{0,4}}+)(?=[^\s=])""")
-        self._value = re.compile(_VALUE)
+        self._assignment = re.compile(
+            rf"""((?ai:{endings}))(\\?["']?[ \t]{{0,32}}+(?:=>|[:=])[ \t]{{0,32}}+)(?=[^\s=])"""
+        )
         # Reversed, the pattern starts with a literal, which `re` finds many times faster than alternatives.
         backwards = b"|".join(re.escape(words[-1].encode()[::-1]) for words in names)
-        self._reversed_assignment = re.compile(rb""":[ ]?["']?\\?(?:%s)""" % backwards)
+        self._reversed_assignment = re.compile(rb""":[ \t]{0,32}+["']?\\?(?:%s)""" % backwards)
         # Dictionary keys known to be neither the name of a secret nor a secret themselves.
         self.plain_keys: set[str] = set()
 
@@ -100,20 +119,21 @@ class Redactor:
         return bool(self._patterns) and any(p.search(text) for p in self._patterns for text in texts)
 
     def scrub(self, text: str, known: list[str], mask: Callable[[str], str] = lambda _: REDACTED) -> str:
-        """Mask what looks like a secret, and the `known` ones. Passwords found in URLs join `known`."""
+        """Mask what looks like a secret, and the `known` ones. Those found by name or in URLs join `known`."""
         if self.suspects([text]):
             for pattern in (*self._patterns, _PRIVATE_KEY, _TOKEN_TEXT, _BEARER):
                 text = pattern.sub(lambda match: match[0] and mask(match[0]), text)
             for match in _URL_PASSWORD.finditer(text):
                 track(match[2], known)
+                track(unquote(match[2]), known)
             text = _URL_PASSWORD.sub(lambda match: match[1] + mask(match[2]), text)
-            text = self._scrub_assignments(text, mask)
+            text = self._scrub_assignments(text, known, mask)
         for secret in known:
             if secret in text:
                 text = text.replace(secret, mask(secret))
         return text
 
-    def _scrub_assignments(self, text: str, mask: Callable[[str], str]) -> str:
+    def _scrub_assignments(self, text: str, known: list[str], mask: Callable[[str], str]) -> str:
         parts, done = [], 0
         for match in self._assignment.finditer(text):
             start = match.start()
@@ -125,14 +145,39 @@ class Redactor:
             signed = in_query and _words(prefix + match[1])[-1] in _QUERY_FIELDS and "_" not in prefix
             if not (signed or self.is_secret_name(prefix + match[1])):
                 continue
-            if (value := self._value.match(text, match.end())) and not value[0].startswith(REDACTED[:-1]):
-                parts += [text[done : match.end()], mask(value[0])]
-                done = value.end()
+            if _MASKED.match(text, match.end()) or not (value := _VALUE.match(text, match.end())):
+                continue
+            begin, end = value.span(value.lastindex or 0)
+            name = (prefix + match[1]).lower()
+            if name.endswith("cookie") and (more := _MORE_COOKIES.match(text, end)):
+                end = more.end()
+            secret = text[begin:end]
+            is_word = _WORD.fullmatch(secret)
+            if secret.lower() in _NOTHING or (
+                is_word and name in _EVERYDAY and match[2] == ": " and value[0] == secret
+            ):
+                continue
+            if not is_word:
+                track(secret.rpartition(" ")[2] if value[0] == secret else secret, known)
+            parts += [text[done:begin], mask(secret)]
+            done = end
         return "".join(parts) + text[done:]
 
 
-def track(secret: str, known: list[str]) -> None:
-    """Remember a secret for the rest of this call, so that an echo of it is masked as well."""
-    if SHORTEST_TRACKED <= len(secret) <= 8192 and secret not in known and len(known) < 64:
-        known.append(secret)
-        known.sort(key=len, reverse=True)
+def track(secret: str, known: list[str], *, as_written: bool = False) -> None:
+    """Remember a secret for the rest of this call, so that an echo of it is masked: bare, quoted or in a URL."""
+    if not SHORTEST_TRACKED <= len(secret) <= 8192 or len(known) >= MOST_TRACKED:
+        return
+    if secret in known or secret in REDACTED:
+        return
+    spellings = {secret}
+    if not (as_written or (secret.isascii() and secret.isalnum())):
+        data = secret.encode(errors="surrogatepass")
+        spellings |= {repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(data), quote(data, ""), quote_plus(data)}
+    known += sorted(spellings.difference(known))
+    known.sort(key=len, reverse=True)
+
+
+def merged(known: list[str], more: Iterable[str]) -> list[str]:
+    """Longest first, so that a secret inside another cannot split it."""
+    return sorted(dict.fromkeys([*known, *more]), key=len, reverse=True)

@@ -6,9 +6,12 @@ and so is the character that parts it from the next placeholder.
 
 import enum
 import inspect
+import itertools
 import re
+import sqlite3
 import string
-from collections.abc import Collection, Mapping
+from collections import deque
+from collections.abc import Collection, Mapping, Set
 from typing import Any, NamedTuple
 
 from auditable_ledger.errors import LedgerError
@@ -17,9 +20,12 @@ from auditable_ledger.keys import DigestKey
 from . import kinds, settings
 from .redaction import REDACTED
 from .unavailable import ValueUnavailable, required
+from .walk import SECRET_OVERHANG, escaped
 
 MAX_NAME = 2048
 
+_MOST_PARTS = 1000
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6}")
 _FIELD = re.compile(r"(\w+)((?:\.\w+|\[[^\[\]]+\])*)")
 _ACCESS = re.compile(r"\.(\w+)|\[([^\[\]]+)\]")
 
@@ -52,7 +58,7 @@ class Field(NamedTuple):
         try:
             value = arguments[self.parameter]
             for step in self.path:
-                by_item = isinstance(step, int) or isinstance(value, Mapping) or kinds.as_dict(value)
+                by_item = isinstance(step, int) or isinstance(value, Mapping | sqlite3.Row)
                 value = value[step] if by_item else getattr(value, str(step))
         except ValueUnavailable:
             raise
@@ -63,19 +69,36 @@ class Field(NamedTuple):
     def spelled(self, value: Any) -> str:
         if type(value) is str:
             return value
-        if isinstance(value, enum.Enum):
-            value = value.value
-        if kinds.is_secret_box(type(value)):
-            value = value.get_secret_value()
-        cls: Any = type(value)
-        # These print differently from one process to the next, and a key that varies would pay twice.
-        by_address = cls.__str__ is object.__str__ and cls.__repr__ is object.__repr__
-        if by_address or isinstance(value, set | frozenset) or inspect.isroutine(value):
-            raise Unfillable(f"{{{self.text}}} is a {cls.__name__}, which has no stable text. Name a field of it")
         try:
-            return str(value)
+            if isinstance(value, enum.Enum):
+                value = value.value
+            if kinds.is_secret_box(type(value)):
+                value = value.get_secret_value()
+            text = str(value) if _prints_the_same_everywhere(value) else None
         except Exception as error:
             raise Unfillable(f"{{{self.text}}} has no text ({type(error).__name__})") from None
+        if text is None or _ADDRESS.search(text):
+            name = type(value).__name__
+            raise Unfillable(f"{{{self.text}}} is a {name}, which has no stable text. Name a field of it")
+        return text
+
+
+def _prints_the_same_everywhere(value: Any, depth: int = 0) -> bool:
+    """A key that varied with the order of a set or a dict would pay twice. Deep values could print for ever."""
+    cls: Any = type(value)
+    if issubclass(cls, Set | Mapping):
+        return False
+    if depth == 0 and inspect.isfunction(cls.__str__) and not cls.__str__.__module__.startswith("pydantic"):
+        return True  # its author chose its text
+    if (kind := kinds.kind_of(cls)) in ("dataclass", "model"):
+        parts = list(kinds.fields_of(value, kind).values())
+    elif issubclass(cls, list | tuple | deque):
+        parts = list(itertools.islice(value, _MOST_PARTS + 1))
+    else:
+        return True
+    if depth > 1 or len(parts) > _MOST_PARTS:
+        return False
+    return all(_prints_the_same_everywhere(part, depth + 1) for part in parts)
 
 
 class Template:
@@ -96,7 +119,7 @@ class Template:
                 continue
             if spec or conversion:
                 raise ValueError(f"{where}: a placeholder takes no format. Write {{{field}}}.")
-            if self.fields and not re.search(r"[^%0-9A-F]", self.literals[-1][:1]):
+            if self.fields and "/" not in self.literals[-1] and self.literals[-1][:1] in "%0123456789ABCDEF":
                 raise ValueError(f"{where}: two placeholders could run together. Put a / between them.")
             self.fields.append(Field.parse(field, parameters, where))
             self.literals.append("")
@@ -134,8 +157,9 @@ class Template:
 def storable(name: str, known: list[str]) -> str:
     """A name with each secret in it replaced by a keyed digest, so that different names stay different."""
     if len(name) > MAX_NAME:
-        return storable(name[: MAX_NAME // 2], known)[:128] + _pseudonym(name, "cut")
-    return settings.redactor.scrub(name, known, _pseudonym).encode(errors="backslashreplace").decode()
+        head = settings.redactor.scrub(name[: 128 + SECRET_OVERHANG], known.copy())
+        return escaped(head[:128]) + _pseudonym(name, "cut")
+    return escaped(settings.redactor.scrub(name, known.copy(), _pseudonym))
 
 
 def _pseudonym(secret: str, label: str = "redacted") -> str:

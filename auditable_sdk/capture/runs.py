@@ -11,6 +11,7 @@ from auditable_ledger.record import ABSENT, Body, Detail, Entry, Touch
 from .codec import capture, capture_text, describe
 from .context import Frame, current
 from .recording import observe, status_after
+from .redaction import merged
 from .resources import storable
 
 _NOT_GIVEN: Any = object()
@@ -92,10 +93,10 @@ class Step(_Block):
     def _begin(self, outer: Frame | None) -> Frame:
         self.id, now = clock.new_id(), clock.now()
         outer = outer or Frame(self.id)
-        self._frame = replace(outer, step=self.id)
+        self._frame = replace(outer, step=self.id, learned=[] if outer.learned is None else outer.learned)
         self._known = list(outer.secrets)
-        basis = self._basis
-        if basis is not None and not isinstance(basis, str):
+        basis: Any = self._basis
+        if basis is not None and not issubclass(type(basis), str):
             basis = str(capture(basis, self._known).json, "utf-8")
         detail = Detail(basis=None if basis is None else capture_text(basis, self._known))
         step = record.Step(self.id, "running", self._name, now, outer.step, self._kind, self._model)
@@ -103,7 +104,8 @@ class Step(_Block):
         return self._frame
 
     def _end(self, error: BaseException | None) -> None:
-        detail = None if error is None else Detail(error=describe(error, self._known))
+        known = merged(self._known, self._frame.learned or ())
+        detail = None if error is None else Detail(error=describe(error, known))
         self._send("step", clock.now(), record.Step(self.id, status_after(error)), detail)
 
     def _send(

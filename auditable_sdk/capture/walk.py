@@ -1,11 +1,11 @@
 """One bounded pass over a value, which yields plain JSON data and its marks. See `codec.py`."""
 
 import base64
+import contextlib
 import datetime as dt
 import itertools
 import math
 import pathlib
-import sys
 import types
 import uuid
 from collections import deque
@@ -14,7 +14,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from auditable_ledger.record import Marks
+from auditable_ledger.record import Marks, encode
 
 from . import kinds
 from .redaction import REDACTED, Redactor, track
@@ -26,6 +26,8 @@ MAX_TEXT = 8192  # for errors, reasons and other prose
 CUT = "[cut]"
 
 _NEVER_CUT = 64
+_FREE_MARKS = 256
+_MARK_BYTES = 4 << 20  # each mark repeats its path, so a deep value's marks can far outweigh it
 SECRET_OVERHANG = 8192  # scrubbed beyond a cut, so that the cut cannot leave half a secret unrecognised
 INT64 = 1 << 63
 _SEQUENCES: dict[type, str | None] = {
@@ -39,7 +41,6 @@ _AS_TEXT: dict[type, tuple[str, Callable[[Any], str]]] = {
     Decimal: ("decimal", Decimal.__str__),
     uuid.UUID: ("uuid", uuid.UUID.__str__),
     dt.date: ("date", dt.date.isoformat),
-    dt.time: ("time", dt.time.isoformat),
     complex: ("complex", complex.__repr__),
     Fraction: ("fraction", Fraction.__str__),
 }
@@ -49,10 +50,14 @@ class _NeedsCare(Exception):
     """The quick walk met something that only the careful one handles."""
 
 
+class _TooManyMarks(Exception):
+    """The value must be cut as a whole."""
+
+
 class Walk:
     """One pass over a value. The quick kind only collects its strings; the careful kind scrubs and cuts them."""
 
-    __slots__ = ("careful", "characters", "items", "known", "marks", "open", "path", "redactor", "texts")
+    __slots__ = ("careful", "characters", "items", "known", "mark_bytes", "marks", "open", "path", "redactor", "texts")
 
     def __init__(self, redactor: Redactor, known: list[str], careful: bool) -> None:
         self.redactor = redactor
@@ -61,14 +66,21 @@ class Walk:
         self.characters = MAX_CHARACTERS
         self.items = MAX_ITEMS
         self.marks: Marks = []
+        self.mark_bytes = _MARK_BYTES
         self.texts: list[str] = []
         self.path: list[str | int] = []
         self.open: list[int] = []
 
     def mark(self, tag: str, *extra: object) -> None:
         self.marks.append([self.path.copy(), tag, *extra])
+        if len(self.marks) > _FREE_MARKS:
+            self.mark_bytes -= len(encode(self.marks[-1]))
+            if self.mark_bytes < 0:
+                raise _TooManyMarks
 
     def lost(self, why: str, placeholder: Any) -> Any:
+        if why == "cut" and not self.careful:
+            raise _NeedsCare
         self.mark("lost", why)
         return placeholder
 
@@ -77,7 +89,7 @@ class Walk:
         depth, opened, marked = len(self.path), len(self.open), len(self.marks)
         try:
             plain = self.value(value)
-        except _NeedsCare:
+        except (_NeedsCare, _TooManyMarks):
             raise
         except Exception:
             del self.path[depth:], self.open[opened:], self.marks[marked:]
@@ -150,35 +162,38 @@ class Walk:
     def is_storable_key(self, key: str) -> bool:
         if len(key) > 256 or _has_surrogates(key):
             return False
-        self.characters -= len(key)
         if key in self.redactor.plain_keys and not self.known:
             return True
         return self.redactor.scrub(key, [] if self.redactor.is_secret_name(key) else self.known) == key
 
     def field(self, place: str | int, name: Any, value: Any) -> Any:
-        if isinstance(name, bytes):
-            name = name.decode("latin-1")
-        ordinary = not isinstance(name, str) or name in self.redactor.plain_keys
+        if type(name) is bytes:
+            name = name[-256:].decode("latin-1")
+        elif type(name) is not str:
+            name = str.__getitem__(name, slice(-256, None)) if issubclass(type(name), str) else ""
+        ordinary = name in self.redactor.plain_keys
         if ordinary or value is None or type(value) is bool or not self.redactor.is_secret_name(name):
             return self.child(place, value)
-        self.track(value)
-        self.marks.append([[*self.path, place], "lost", "redacted"])
+        with contextlib.suppress(Exception):
+            self.track(value)
+        self.path.append(place)
+        self.mark("lost", "redacted")
+        self.path.pop()
         return REDACTED
 
     def track(self, secret: Any, depth: int = 0) -> None:
         cls = type(secret)
-        if kinds.is_secret_box(cls):
-            self.track(secret.get_secret_value(), depth)
-        elif cls is str and len(secret) <= MAX_TEXT:
-            track(secret, self.known)
-            if secret.startswith(("Bearer ", "Basic ", "Token ")):
-                track(secret.partition(" ")[2], self.known)
-        elif cls is bytes and len(secret) <= MAX_TEXT:
-            track(secret.decode(errors="replace"), self.known)
+        if issubclass(cls, str):
+            text = str.__getitem__(secret, slice(MAX_TEXT + 1))
+            track(text, self.known)
+            if text[:7].lower().startswith(("bearer ", "basic ", "token ")):
+                track(text.partition(" ")[2], self.known)
+        elif cls is bytes or cls is bytearray:
+            track(secret[: MAX_TEXT + 1].decode(errors="replace"), self.known)
         elif cls is int and 10**8 <= secret < 10**40:
             track(str(secret), self.known)
-        elif cls in (dict, list, tuple) and depth < 2:
-            for item in itertools.islice(secret.values() if cls is dict else secret, 16):
+        elif depth < 2:
+            for item in _first_parts(secret, cls):
                 self.track(item, depth + 1)
 
     def sequence(self, value: Collection[Any]) -> Any:
@@ -189,7 +204,7 @@ class Walk:
             cls = type(item)
             if cls is str and not self.careful:
                 self.texts.append(item)
-            elif not (cls is int and -INT64 <= item < INT64):
+            elif self.known or not (cls is int and -INT64 <= item < INT64):
                 plain[index] = self.child(index, item)
         return plain if whole else self.lost("cut", [*plain, CUT])
 
@@ -214,13 +229,17 @@ class Walk:
     def number(self, value: int | float) -> Any:
         if isinstance(value, float):
             return value if math.isfinite(value) else self.as_text(value, "float", repr)
+        if self.known and 10**8 <= value < 10**40 and str(value) in self.known:
+            return self.lost("redacted", REDACTED)
         if -INT64 <= value < INT64:
             return value
-        if value.bit_length() > 4 * MAX_CHARACTERS:
+        if value.bit_length() > 4 * max(self.characters, _NEVER_CUT):
             return self.lost("cut", CUT)
         return self.as_text(value, "int", str if value.bit_length() < 2000 else hex)
 
     def as_text(self, value: Any, tag: str, write: Callable[[Any], str], *extra: object) -> Any:
+        if self.characters < 0 and tag == "decimal" and Decimal.__sizeof__(value) > 256:
+            return self.lost("cut", CUT)  # without printing it first, as it may be shared many times over
         text = write(value)
         self.characters -= len(text)
         if self.characters < 0 and len(text) > _NEVER_CUT:
@@ -234,6 +253,7 @@ class Walk:
         data = bytes(value)
         text = data.decode(errors="replace")
         if self.redactor.scrub(text, self.known) != text:
+            self.characters -= len(data)
             return self.lost("redacted", REDACTED)
         return self.as_text(data, tag, lambda data: base64.b64encode(data).decode())
 
@@ -241,28 +261,29 @@ class Walk:
         if kind := kinds.kind_of(cls):
             return self.instance(value, cls, kind)
         if issubclass(cls, dt.datetime):
-            zone = getattr(value.tzinfo, "key", None)
-            extra = [zone, value.fold] if isinstance(zone, str) else []
-            return self.as_text(value, "datetime", dt.datetime.isoformat, *extra)
+            return self.as_text(value, "datetime", dt.datetime.isoformat, *_zone_and_fold(value))
+        if issubclass(cls, dt.time):
+            return self.as_text(value, "time", dt.time.isoformat, *_zone_and_fold(value))
         if issubclass(cls, dt.timedelta):
             return self.as_text(value, "timedelta", _seconds)
         if issubclass(cls, bytes | bytearray | memoryview):
             return self.binary(value, "bytearray" if cls is bytearray else "bytes")
         if issubclass(cls, pathlib.PurePath):
-            return self.tagged(self.text(str(value)), "path")
+            return self.tagged(self.text(str(value)), "windows_path" if cls is pathlib.PureWindowsPath else "path")
         if kinds.is_secret_box(cls):
             self.track(value)
             return self.lost("redacted", REDACTED)
         if cls is types.SimpleNamespace:
             return self.nested(value, self.mapping, vars(value), "namespace")
-        if (mapping := kinds.as_dict(value)) is not None:
+        if (mapping := kinds.as_dict(value, self.items + 1)) is not None:
             return self.nested(value, self.mapping, mapping)
         for sequence, tag in _SEQUENCES.items():
             if issubclass(cls, sequence):
                 # A subclass may override iteration; the base class's own is safe.
-                items = itertools.islice(sequence.__iter__(value), MAX_ITEMS + 1)  # type: ignore[attr-defined]
-                return self.nested(value, self.sequence, value if cls is sequence else list(items), tag)
-        if (scalar := _base_scalar(value, cls)) is not None:
+                items = itertools.islice(sequence.__iter__(value), self.items + 1)  # type: ignore[attr-defined]
+                extra = [value.maxlen] if sequence is deque and value.maxlen is not None else []
+                return self.nested(value, self.sequence, value if cls is sequence else list(items), tag, *extra)
+        if (scalar := kinds.as_scalar(value)) is not None:
             return self.value(scalar)
         for base, (name, write) in _AS_TEXT.items():
             if issubclass(cls, base):
@@ -281,6 +302,8 @@ class Walk:
         if kind == "url":
             return self.tagged(self.text(str(value)), kind, name)
         fields = kinds.fields_of(value, kind)
+        if kind == "dataclass":
+            fields |= kinds.derived_attributes(value)
         unset = sorted(fields.keys() - value.model_fields_set) if kind == "model" else []
         return self.nested(value, self.mapping, fields, kind, name, *([unset] if unset else []))
 
@@ -291,19 +314,36 @@ class Walk:
         """Each argument has limits of its own, so that a huge one cannot crowd out the amount."""
         plain = {}
         for name, value in arguments.items():
-            self.characters, self.items = MAX_CHARACTERS, MAX_ITEMS
-            plain[name] = self.field(name, name, value)
+            self.characters, self.items, self.mark_bytes = MAX_CHARACTERS, MAX_ITEMS, _MARK_BYTES
+            plain[name] = self.whole(value, name)
         return plain
 
+    def whole(self, value: Any, name: str | None = None) -> Any:
+        """A result or a state, or the argument of this name."""
+        marked = len(self.marks)
+        try:
+            return self.value(value) if name is None else self.field(name, name, value)
+        except _TooManyMarks:
+            del self.path[:], self.open[:], self.marks[marked:]
+            self.marks.append([[] if name is None else [name], "lost", "cut"])
+            return CUT
 
-def _base_scalar(value: Any, cls: type) -> Any:
-    for base, exact in (str, str.__str__), (int, int.__int__), (float, float.__float__):
-        if issubclass(cls, base):
-            return exact(value)
-    numpy = sys.modules.get("numpy")
-    if numpy is not None and issubclass(cls, numpy.integer | numpy.floating | numpy.bool_):
-        return float(value) if issubclass(cls, numpy.floating) else value.item()
-    return None
+
+def _first_parts(secret: Any, cls: type) -> list[Any]:
+    if kinds.is_secret_box(cls):
+        return [secret.get_secret_value()]
+    if cls in _SEQUENCES:
+        return list(itertools.islice(secret, 16))
+    kind = kinds.kind_of(cls)
+    parts = kinds.fields_of(secret, kind) if kind in ("dataclass", "model", "namedtuple") else kinds.as_dict(secret, 16)
+    return list((parts or {}).values())[:16]
+
+
+def _zone_and_fold(value: dt.datetime | dt.time) -> list[Any]:
+    zone = getattr(value.tzinfo, "key", None)
+    if type(zone) is str and zone.isascii():
+        return [zone, value.fold]
+    return [None, 1] if value.fold else []
 
 
 def _seconds(value: dt.timedelta) -> str:
