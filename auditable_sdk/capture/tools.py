@@ -1,6 +1,7 @@
 """The `tool` and `source` decorators."""
 
 from collections.abc import Callable, Collection
+from types import CoroutineType
 from typing import Any, TypeVar, cast, overload
 
 from . import sources
@@ -27,14 +28,16 @@ def _recorded(function: F, spec: Tool) -> F:
             raise
         finally:
             current.set(outer)
+        if type(result) is CoroutineType:  # an async function, behind a decorator that hides it
+            return awaited(lambda: result, None, (), {}, call)
         call.returned(result)
         return result
 
-    async def coroutine(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+    async def awaited(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs, begun: Call | None = None) -> Any:
         outer = current.get()
         if outer and outer.silent:
             return await wrapped(*args, **kwargs)
-        call = Call(spec, outer, instance, args, kwargs)
+        call = begun or Call(spec, outer, instance, args, kwargs)
         current.set(call.frame)
         try:
             result = await wrapped(*args, **kwargs)
@@ -57,7 +60,9 @@ def _recorded(function: F, spec: Tool) -> F:
         followed.__name__, followed.__qualname__ = spec.target.name, spec.target.qualname
         return followed
 
-    wrapper = {"function": plain, "coroutine": coroutine}.get(spec.target.shape, generator)
+    # Its coroutines take this name, which a "never awaited" warning shows.
+    awaited.__name__, awaited.__qualname__ = spec.target.name, spec.target.qualname
+    wrapper = {"function": plain, "coroutine": awaited}.get(spec.target.shape, generator)
     return cast(F, Wrapper(function, cast(Any, wrapper)))
 
 
@@ -99,6 +104,8 @@ def source(resource: str) -> Callable[[F], F]:
                 f"@source {target.qualname}: a gate would have no `self` to call it with. Use a function, "
                 f"or decorate the bound method: source({resource!r})(instance.{target.name})."
             )
+        if target.shape.endswith("generator"):
+            raise TypeError(f"@source {target.qualname}: a generator is not a state. Return a list.")
         template = Template(resource, target.parameters, f"@source {target.qualname}")
         sources.register(sources.Source(target, template))
         return _recorded(function, Tool(target, target.name, [template], [], is_source=True))

@@ -1,11 +1,14 @@
 """Wrap a callable without changing how it looks, and name a call's arguments."""
 
+import copy
 import functools
 import gc
 import inspect
+import pickle
 import sys
 from collections.abc import Callable
-from typing import Any, Literal
+from types import FrameType
+from typing import Any, Literal, cast
 
 import wrapt
 
@@ -18,11 +21,19 @@ class _Bound(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
     def __copy__(self) -> Any:
         return self
 
-    def __deepcopy__(self, memo: object) -> Any:
-        return self
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if self._self_instance is None:
+            return self
+        return self._self_parent.__get__(copy.deepcopy(self._self_instance, memo), self._self_owner)
 
     def __reduce_ex__(self, protocol: object) -> Any:
-        return getattr, (self._self_instance or self._self_owner, self.__name__)
+        return getattr, (self._self_owner if self._self_instance is None else self._self_instance, self.__name__)
+
+    @property
+    def __func__(self) -> Any:
+        """Code that takes a method apart must not get the function without its decorator."""
+        bare = cast(Any, self.__wrapped__).__func__
+        return self._self_parent if self._self_binding == "function" else Wrapper(bare, self._self_wrapper)
 
 
 class Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
@@ -37,6 +48,13 @@ class Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
         return self
 
     def __reduce_ex__(self, protocol: object) -> Any:
+        # `audited = tool(plain)` is not found under the name of its function.
+        module = sys.modules.get(getattr(self, "__module__", ""))
+        for name, item in list(getattr(module, "__dict__", {}).items()):
+            if item is self:
+                return name
+        if not inspect.isfunction(self):
+            raise pickle.PicklingError(f"{self.__wrapped__!r} is decorated, and has no name to be found by. Use a def.")
         return self.__qualname__
 
 
@@ -55,14 +73,18 @@ class Target:
         self.shape = _shape(function)
         # Which import of its module defined the function. A reload replaces the spec.
         self._spec = getattr(inspect.unwrap(self.inner), "__globals__", {}).get("__spec__")
-        self.made_at_import = _is_importing()
+        top = _module_frame()
+        self.made_at_import = bool(top and top.f_back and "importlib" in top.f_back.f_code.co_filename)
+        # Which execution of which module, or of which notebook cell, applied the decorator.
+        self._scope: object = top and top.f_globals
+        self._execution: object = top and top.f_code
         try:
             signature = inspect.signature(function)
         except ValueError:
             signature = inspect.signature(lambda *args, **kwargs: None)
         parameters = list(signature.parameters.values())
         owner = self.qualname.rpartition(".")[0]
-        self._may_bind = inspect.isfunction(function) and not isinstance(wrapped, staticmethod)
+        self._may_bind = _binds(function) and not isinstance(wrapped, staticmethod)
         in_class = self._may_bind and owner != "" and not owner.endswith("<locals>")
         self.is_method = isinstance(wrapped, classmethod) or (
             in_class and bool(parameters) and parameters[0].name in ("self", "cls")
@@ -82,7 +104,7 @@ class Target:
             binder = self._bound
         elif self.is_method:
             binder, args = self._bound, args[1:]
-            kwargs = {name: value for name, value in kwargs.items() if name not in ("self", "cls")}
+            kwargs = {name: value for name, value in kwargs.items() if name not in self._whole.positional[:1]}
         try:
             return binder.bind(args, kwargs)
         except TypeError as error:
@@ -100,6 +122,10 @@ class Target:
 
     def is_redefinition_of(self, other: "Target") -> bool:
         """True for the same definition run again: by a factory, a reload, a notebook or a second import."""
+        # A bound method or a callable object is new each time that its module or cell runs.
+        run_again = self._scope is other._scope and self._execution is not other._execution
+        if run_again and self.qualname == other.qualname and not inspect.isfunction(self.inner):
+            return True
         if getattr(self.inner, "__self__", None) is not getattr(other.inner, "__self__", None):
             return False
         ours, theirs = inspect.unwrap(self.inner), inspect.unwrap(other.inner)
@@ -144,12 +170,18 @@ class _Binder:
         return bound.arguments
 
 
-def _is_importing() -> bool:
-    """Whether the nearest module-level code on the stack is that of a module being imported."""
+def _module_frame() -> FrameType | None:
+    """The nearest module-level code on the stack."""
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
-    return bool(frame and frame.f_back and "importlib" in frame.f_back.f_code.co_filename)
+    return frame
+
+
+def _binds(function: Any) -> bool:
+    """Whether it would be given `self` as a class's attribute: a function, or one behind `functools.cache`."""
+    is_bound = inspect.ismethod(function) or isinstance(function, functools.partial)
+    return not is_bound and hasattr(function.__class__, "__get__")
 
 
 def _shape(function: Any) -> Shape:
@@ -166,7 +198,8 @@ def _shape(function: Any) -> Shape:
 def _refuse_if_bypassed(function: Any, decorator: str) -> None:
     plain = inspect.isroutine(function) or isinstance(function, functools.partial)
     is_tool_object = not plain and any(
-        hasattr(function, name) for name in ("invoke", "_run", "on_invoke_tool", "args_schema", "acall")
+        inspect.getattr_static(function, name, None) is not None
+        for name in ("invoke", "_run", "on_invoke_tool", "args_schema", "acall")
     )
     if is_tool_object or _is_registered_with_mcp(function):
         raise TypeError(
@@ -181,6 +214,13 @@ def _is_registered_with_mcp(function: Any) -> bool:
     """An MCP server's decorator keeps the function and returns it unmarked. Only its referrers can tell."""
     if "mcp.server" not in sys.modules or not inspect.isfunction(function):
         return False
+    if not _is_held_as_a_tool(function):
+        return False
+    gc.collect()  # the server may be one that an earlier test has discarded
+    return _is_held_as_a_tool(function)
+
+
+def _is_held_as_a_tool(function: Any) -> bool:
     return any(
         type(holder) is dict and holder.get("fn") is function and "description" in holder
         for holder in gc.get_referrers(function)
