@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench soak clean
 
 demo: .venv-demo/installed
 	@.venv-demo/bin/python examples/demo.py .demo
@@ -16,6 +16,9 @@ lint: .venv/installed
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python tests/benchmarks/run.py $(ARGS)
+
+soak: .venv-demo/installed
+	PYTHONPATH=examples .venv-demo/bin/python tests/soak.py $(ARGS)
 
 clean:
 	rm -rf .venv .venv-demo .venv-bench .demo dist

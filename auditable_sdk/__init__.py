@@ -6,7 +6,7 @@ from .capture.reading import query
 from .capture.runs import run, step
 from .capture.settings import configure
 from .capture.tools import source, tool
-from .gate.action import Action, Verdict
+from .gate.action import Action, Notice, Verdict
 from .gate.errors import (
     ActionBlocked,
     ActionInDoubt,
@@ -18,7 +18,10 @@ from .gate.errors import (
     ReviewRequired,
 )
 from .gate.journal import flush
+from .gate.notices import on_notice
+from .gate.quarantine import quarantine, release
 from .gate.replay import replay
+from .gate.review import approve, reject, resolve
 from .gate.scope import current_action
 from .gate.sweep import asweep, sweep
 
@@ -33,17 +36,24 @@ __all__ = [
     "KeyConflict",
     "LedgerError",
     "LedgerUnavailable",
+    "Notice",
     "ReplayUndecidable",
     "ResourceBusy",
     "ReviewRequired",
     "Verdict",
+    "approve",
     "asweep",
     "configure",
     "current_action",
     "flush",
     "gate",
+    "on_notice",
+    "quarantine",
     "query",
+    "reject",
+    "release",
     "replay",
+    "resolve",
     "run",
     "source",
     "step",

@@ -18,7 +18,7 @@ from auditable_ledger import clock as _clock
 from .capture import settings, sources
 from .capture.durations import Duration, seconds
 from .capture.reading import catch_up
-from .gate import definition
+from .gate import definition, notices
 
 __all__ = ["Clock", "Ledger", "throwaway_ledger"]
 
@@ -90,7 +90,7 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
 @contextlib.contextmanager
 def _forgetting_local_definitions() -> Iterator[None]:
     registries: list[dict[Any, Any]] = [definition.registry, sources.registry]
-    saved = [dict(registry) for registry in registries]
+    saved, listeners = [dict(registry) for registry in registries], dict(notices.listeners)
     try:
         yield
     finally:
@@ -99,6 +99,9 @@ def _forgetting_local_definitions() -> Iterator[None]:
             kept = {name: item for name, item in registry.items() if item.target.made_at_import}
             registry.clear()
             registry.update(before | kept)
+        for name in notices.listeners.keys() - listeners.keys():
+            if isinstance(name, int):
+                del notices.listeners[name]
 
 
 if "pytest" in sys.modules:

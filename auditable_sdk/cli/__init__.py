@@ -3,7 +3,7 @@
 import click
 
 from ..capture.settings import configure
-from . import integrity, reading, recovery, sidecar
+from . import hindsight, integrity, reading, recovery, review, sidecar
 from .common import Commands
 
 
@@ -31,6 +31,10 @@ for _command in (
     integrity.key,
     integrity.checkpoint,
     recovery.sweep,
+    review.review,
+    review.quarantine,
+    hindsight.blame,
+    hindsight.backtest,
     sidecar.ledger,
 ):
     main.add_command(_command)

@@ -1,9 +1,11 @@
 """What the commands share: the ledger, the user's module, and exit codes."""
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -49,7 +51,12 @@ def existing_ledger() -> Client:
     return client
 
 
-def import_module(name: str) -> ModuleType:
+def import_modules(names: Iterable[str]) -> list[ModuleType]:
+    with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints is not part of our data
+        return [_import(name) for name in names]
+
+
+def _import(name: str) -> ModuleType:
     """Import the user's code by dotted name, from the working directory too, or by the path of its file."""
     is_file = name.endswith(".py")
     if is_file and not Path(name).is_file():

@@ -11,7 +11,7 @@ from ..capture.reading import catch_up
 from . import output
 from .common import BadInput, existing_ledger
 
-_ACTION = """action_id, step_id, run_id, gate, key, status, verdict, reason, blind, cost, args, result, error,
+_ACTION = """action_id, step_id, run_id, gate, key, status, verdict, reason, blind, shadow, cost, args, result, error,
     decision_id, started_at, changed_at, watch_until, approved_by"""
 _JSON_COLUMNS = "args", "result", "body", "detail", "states"
 

@@ -1,37 +1,72 @@
-"""The sweep command."""
+"""The sweep command, once or as a watcher."""
 
 import contextlib
 import dataclasses
+import json
+import signal
 import sys
+import time
+from collections.abc import Callable
 
 import click
 
-from ..gate.sweep import sweep as run_sweep
+from auditable_ledger import clock
+
+from ..capture.durations import seconds
+from ..gate.errors import LedgerUnavailable
+from ..gate.results import SweepResult
+from ..gate.runner import Runner
+from ..gate.sweep import one_pass
 from . import output
-from .common import existing_ledger, import_module
+from .common import BadInput, existing_ledger, import_modules
+
+Pass = Callable[[Callable[[], bool]], list[SweepResult]]
 
 
 @click.command()
 @click.argument("modules", metavar="MODULE...", nargs=-1, required=True)
+@click.option("--every", metavar="DURATION", help="Sweep again after each such pause, until SIGTERM or Ctrl-C.")
 @click.option("--dry-run", is_flag=True, help="Judge only: reverse nothing and record nothing.")
+@click.option("--run-approved", is_flag=True, help="Also carry out held calls that a person has approved.")
 @click.option(
     "--max-compensations",
     type=click.IntRange(min=0),
     default=10,
     show_default=True,
-    help="Past this many reversals, open reviews instead.",
+    help="Past this many reversals in a pass, open reviews instead.",
 )
 @output.json_option
-def sweep(modules: tuple[str, ...], dry_run: bool, max_compensations: int, as_json: bool) -> None:
+def sweep(
+    modules: tuple[str, ...],
+    every: str | None,
+    dry_run: bool,
+    run_approved: bool,
+    max_compensations: int,
+    as_json: bool,
+) -> None:
     """Judge watched actions on live state, and reverse those that no longer stand.
 
     MODULE defines the gates and sources: a dotted name, or the path of a .py file.
     """
-    with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints is not part of our data
-        for name in modules:
-            import_module(name)
+    try:
+        pause = None if every is None else seconds(every, "--every")
+    except ValueError as error:
+        raise BadInput(output.text(error)) from None
+    if pause == 0:
+        raise BadInput("--every must be longer than zero, as in --every 60s.")
+    import_modules(modules)
+    # One runner, so that async callbacks keep one event loop from pass to pass.
+    with contextlib.closing(Runner()) as runner:
+
+        def sweep_once(should_stop: Callable[[], bool]) -> list[SweepResult]:
+            with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints is not part of our data
+                return runner.drive(one_pass(runner, dry_run, max_compensations, run_approved, should_stop))
+
+        if pause is not None:
+            _watch(sweep_once, pause, as_json)
+            return
         existing_ledger()
-        results = run_sweep(dry_run=dry_run, max_compensations=max_compensations)
+        results = sweep_once(_stopped_by_signal())
     if as_json:
         output.json_rows(map(dataclasses.asdict, results))
     else:
@@ -40,3 +75,49 @@ def sweep(modules: tuple[str, ...], dry_run: bool, max_compensations: int, as_js
         output.table(table, "No action is watched or unsettled.")
     if any(result.error for result in results):
         raise SystemExit(1)
+
+
+def _stopped_by_signal() -> Callable[[], bool]:
+    """The first signal lets the action in hand finish. A second ends the process."""
+    caught = []
+    numbers = signal.SIGTERM, signal.SIGINT
+
+    def catch(number: int, _: object) -> None:
+        caught.append(number)
+        for each in numbers:
+            signal.signal(each, signal.SIG_DFL)
+
+    for number in numbers:
+        signal.signal(number, catch)
+    return lambda: bool(caught)
+
+
+def _watch(sweep_once: Pass, pause: float, as_json: bool) -> None:
+    """Prints a line for an action only when its lot changes, so that weeks of passes stay readable."""
+    stopped = _stopped_by_signal()
+    known: dict[str, tuple[str, str, str | None]] = {}
+    outage = None
+    output.echo(f"Sweeping every {pause:g} s. Only changes are printed.", err=True)
+    while not stopped():
+        try:
+            results = sweep_once(stopped)
+        except LedgerUnavailable as error:
+            if outage != (outage := error.reason):
+                output.echo(f"{clock.now()} the ledger is unavailable: {output.text(outage)}", err=True)
+        else:
+            outage, before = None, known
+            known = {result.action_id: (result.verdict, result.status, result.error) for result in results}
+            for result in results:
+                if known[result.action_id] != before.get(result.action_id, ("ALLOW", "committed", None)):
+                    _print_change(result, as_json)
+        wake = time.monotonic() + pause
+        while not stopped() and (left := wake - time.monotonic()) > 0:
+            time.sleep(min(left, 0.1))
+
+
+def _print_change(result: SweepResult, as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps({"at": clock.now(), **dataclasses.asdict(result)}))
+    else:
+        words = clock.now(), result.action_id, result.gate, result.verdict, result.status, result.error or result.reason
+        output.echo(" ".join(map(output.text, words)))

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 from ..capture.copies import clone
 
@@ -41,6 +41,17 @@ class Action:
     @property
     def compensation_key(self) -> str:
         return f"undo-{self.id}"
+
+
+@dataclass(frozen=True)
+class Notice:
+    """What an `on_notice` listener is told. `status` is the action's."""
+
+    kind: Literal["review", "reversal"]
+    action_id: str
+    gate: str
+    status: str
+    reason: str
 
 
 def copy_of(action: Action) -> Action:

@@ -65,7 +65,7 @@ class Attempt:
         except Unfillable as error:
             self.unfillable = str(error)
 
-        self.seen = protocol.Context(None, False, {}, None)
+        self.seen = protocol.Context(None, False, {}, None, [])
         self.snapshot: Moment = {}
         self.before: Moment = {}
         self.read_at = self.started_at
@@ -128,6 +128,7 @@ class Attempt:
         gate, decision, runs = self.gate, self.seen.decision, status == "running"
         detail = Detail(key=self.key, reason=reason, cost=self._cost(), writes=self.writes, decision=decision)
         detail.undoes, detail.error = self.scope.undoes, None if runs else reason
+        detail.quarantines = [quarantine.seq for quarantine in self.seen.quarantines]
         for alias, resource in self.reads.items():
             read = self.seen.seen.get(resource)
             age = clock.seconds_between(read.at, self.read_at) if read else None
@@ -147,6 +148,7 @@ class Attempt:
             verdict=verdict,
             gate=gate.name,
             blind=bool(self.unread),
+            shadow=gate.shadow,
             decision=decision.step if decision else None,
             watch=gate.watch,
             approval_ttl=gate.approval_ttl,
@@ -174,7 +176,7 @@ class Attempt:
         return None
 
     def ended(self, status: Status, step_status: str, detail: Detail, review: str | None = None, **parts: Any) -> Entry:
-        change = Change(self.action_id, status, holder=self.id, review=review)
+        change = Change(self.action_id, status, holder=self.id, review=review, gate=self.gate.name)
         return journal.entry("outcome", self.outer.run, change, detail, step=Step(self.id, step_status), **parts)
 
     def note(self, status: str, *, error: str | None = None, result: Value | None = None) -> None:

@@ -8,13 +8,12 @@ from auditable_ledger.errors import Conflict
 from auditable_ledger.leases import alive
 from auditable_ledger.record import Change, Detail, Edge, Entry, Status, Step, Touch
 
-from ..capture import settings
 from ..capture.codec import capture, capture_text, describe
 from ..capture.context import Frame
 from ..capture.recording import status_after
 from ..capture.unavailable import noting_uses
 from . import journal, scope
-from .action import copy_of
+from .action import Notice, copy_of
 from .caution import Shown, is_shown
 from .changes import describe_changes
 from .planning import Ruling
@@ -62,7 +61,7 @@ async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
         if failure or needed:
             cause = f"compensate needs a value, but {needed[0]}" if needed else None
             cause = cause or f"compensate raised {describe(failure or Exception(), [])}"
-            await runner.blocking(settings.client().append_outcome, _failure(recorded, step_id, cause, failure))
+            await journal.write_outcome(runner, _failure(recorded, step_id, cause, failure))
             if failure and not isinstance(failure, Exception):
                 raise failure
             return Reversal("compensation_failed", cause, as_planned=False)
@@ -73,6 +72,7 @@ async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
                 after = journal.captured(await live.state(recorded), [])
         finally:
             confirmed = not moments or is_shown(moments["before"], moments["expected"], after) is Shown.YES
+            faults.point("compensate.before_outcome")
             outcome = journal.entry(
                 "compensation",
                 recorded.stored.run,
@@ -82,7 +82,9 @@ async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
                 result=result,
                 moments={"after": after} | ({} if confirmed else moments),
             )
-            await runner.blocking(settings.client().append_outcome, outcome)
+            await journal.write_outcome(runner, outcome)
+            reason = capture_text(ruling.reason, [])
+            runner.notices.append(Notice("reversal", recorded.id, recorded.stored.gate, "compensated", reason))
         faults.point("compensate.after_outcome")
     foretold = bool(moments) and confirmed and not describe_changes(recorded.reads, moments["expected"], after)
     return Reversal("compensated", None, foretold)
@@ -107,7 +109,7 @@ async def _record_intent(runner: Runner, ruling: Ruling, step_id: str, moments: 
 
 
 def _failure(recorded: Recorded, step_id: str, cause: str, error: BaseException | None) -> Entry:
-    change = Change(recorded.id, "compensation_failed", holder=step_id, review="open")
+    change = Change(recorded.id, "compensation_failed", holder=step_id, review="open", gate=recorded.stored.gate)
     detail = Detail(error=cause, reason=f"{cause}, so a person must say whether the reversal happened")
     step = Step(step_id, status_after(error or Exception()))
     return journal.entry("compensation", recorded.stored.run, change, detail, step=step)

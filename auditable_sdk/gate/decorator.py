@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from ..capture.durations import Duration, seconds
 from ..capture.resources import Field, Template, templates
@@ -10,8 +10,8 @@ from ..capture.restore import Classes
 from ..capture.tools import checked_name
 from ..capture.wrapping import Args, Kwargs, Target, Wrapper
 from .action import Callback, Policy, Rewind
+from .calling import call
 from .definition import Gate, register
-from .lifecycle import Lifecycle
 from .runner import AsyncRunner, Runner
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,6 +35,8 @@ def gate(
     settle: Duration = "60s",
     approval_ttl: Duration = "24h",
     lease_timeout: Duration = "60s",
+    fallback: Callable[..., Any] | None = None,
+    mode: Literal["enforce", "shadow"] = "enforce",
 ) -> Callable[[F], F]:
     """Make a function a consequential action, which runs only if `policy` holds on live state.
 
@@ -53,6 +55,9 @@ def gate(
     settle: how long a doubtful request may still land. Only then does None from `reconcile` count.
     approval_ttl: how long a person's approval stays good.
     lease_timeout: how long to wait for other calls on the same key or resources.
+    fallback: called when the call is blocked, and its result returned. It takes `(action)`, or else
+        the same parameters as the function.
+    mode: "shadow" records verdicts and enforces none.
     """
 
     def decorate(function: F) -> F:
@@ -62,6 +67,8 @@ def gate(
             raise TypeError(f'{where}: reads maps aliases to resources, as in {{"budget": "budget/{{team}}"}}.')
         if not isinstance(cost, str | None):
             raise TypeError(f'{where}: cost names the parameter that holds the amount, as in cost="amount".')
+        if mode not in ("enforce", "shadow"):
+            raise ValueError(f'{where}: mode={mode!r} is not known. Give "enforce" or "shadow".')
         defined = Gate(
             name=checked_name(name, where) or target.qualname,
             target=target,
@@ -75,6 +82,9 @@ def gate(
             rewind=rewind,
             compensate=compensate,
             reconcile=reconcile,
+            fallback=fallback,
+            fallback_is_drop_in=_is_drop_in(fallback, target),
+            shadow=mode == "shadow",
             require_read=require_read,
             clean_errors=_error_types(clean_errors, where),
             settle=seconds(settle, "settle"),
@@ -91,11 +101,11 @@ def gate(
 def _gated(function: F, defined: Gate) -> F:
     def plain(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         runner = Runner()
-        return runner.finish(Lifecycle(defined, runner, wrapped, instance, args, kwargs).run()).unwrap()
+        return runner.finish(call(runner, defined, wrapped, instance, args, kwargs)).unwrap()
 
     async def coroutine(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         runner = AsyncRunner()
-        return (await runner.finish_async(Lifecycle(defined, runner, wrapped, instance, args, kwargs).run())).unwrap()
+        return (await runner.finish_async(call(runner, defined, wrapped, instance, args, kwargs))).unwrap()
 
     return cast(F, Wrapper(function, cast(Any, coroutine if defined.target.shape == "coroutine" else plain)))
 
@@ -120,12 +130,21 @@ def _check(gate: Gate, where: str) -> None:
         if (callback is not None or role == "policy") and not _takes(callback, count):
             takes = "(state, action)" if count == 2 else "(action)"
             raise TypeError(f"{where}: {role} must be a function that takes {takes}.")
+    if gate.fallback is not None and not (gate.fallback_is_drop_in or _takes(gate.fallback, 1)):
+        raise TypeError(f"{where}: fallback must take (action), or the same parameters as the function.")
     both = {t.text for t in gate.reads.values()} & {t.text for t in gate.writes}
     if gate.watch and both and not gate.rewind:
         raise ValueError(
             f"{where} is watched and writes {min(both)}, which it reads, so a sweep would condemn it for its "
             "own effect. Give rewind=, a function that returns the state as it would be without the action."
         )
+
+
+def _is_drop_in(fallback: Any, target: Target) -> bool:
+    try:
+        return list(inspect.signature(fallback).parameters) == target.parameters
+    except (TypeError, ValueError):
+        return False
 
 
 def _takes(callback: Any, count: int) -> bool:

@@ -1,6 +1,6 @@
 """A gate's settings, checked once at decoration, and the registry in which sweeps find them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,9 @@ class Gate:
     rewind: Rewind | None
     compensate: Callback | None
     reconcile: Callback | None
+    fallback: Callable[..., Any] | None
+    fallback_is_drop_in: bool
+    shadow: bool
     require_read: bool
     clean_errors: tuple[type[BaseException], ...]
     settle: float

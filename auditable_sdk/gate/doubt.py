@@ -10,9 +10,9 @@ from auditable_ledger.record import Detail, Status
 from ..capture.codec import capture, describe
 from ..capture.unavailable import noting_uses
 from . import journal
-from .action import copy_of
+from .action import Verdict, copy_of
 from .definition import Gate
-from .recorded import Recorded
+from .recorded import Moment, Recorded
 from .runner import Runner
 
 
@@ -33,6 +33,8 @@ async def reconcile(
     stored, action = recorded.stored, recorded.action
     if arguments is not None:
         action = dataclasses.replace(action, args=arguments)
+    if gate.reconcile is None and gate.shadow:
+        return Finding("in_doubt", "the gate has no reconcile, and is in shadow mode")
     if gate.reconcile is None:
         return await _ask_a_person(runner, recorded, "the gate has no reconcile")
 
@@ -54,18 +56,30 @@ async def reconcile(
         return Finding("in_doubt", f"reconcile finds nothing, but it may still land. Try again in {wait:.1f} s")
 
     faults.point("reconcile.before_outcome")
+    verdict = settled_verdict(recorded)
     if result is None:
-        change, reason = journal.following(stored, "failed"), "reconcile found that it did not happen"
+        change, reason = journal.following(stored, "failed", verdict=verdict), "reconcile found that it did not happen"
         await journal.write(runner, journal.entry("outcome", stored.run, change, Detail(reason=reason)))
         return Finding("failed", reason)
-    value, moments = capture(result, known), {}
-    with contextlib.suppress(Exception):
-        # `late` says that the world may have moved between the effect and this reading.
-        moments = {"after": journal.captured(await gate.read_all(runner, action.args), known), "late": {}}
-    change, reason = journal.following(stored, "committed"), "reconcile found that it happened"
-    record = journal.entry("outcome", stored.run, change, Detail(reason=reason), result=value, moments=moments)
-    await journal.write(runner, record)
+    reason = "reconcile found that it happened"
+    value, moments = capture(result, known), await late_reading(runner, gate, action.args, known)
+    change = journal.following(stored, "committed", verdict=verdict)
+    await journal.write(
+        runner, journal.entry("outcome", stored.run, change, Detail(reason=reason), result=value, moments=moments)
+    )
     return Finding("committed", reason, result)
+
+
+def settled_verdict(recorded: Recorded) -> Verdict | None:
+    """A review for doubt set the verdict to HUMAN_REVIEW. With the doubt gone, it is again the one that let it run."""
+    return None if recorded.stored.shadow else Verdict.ALLOW
+
+
+async def late_reading(runner: Runner, gate: Gate, arguments: dict[str, Any], known: list[str]) -> dict[str, Moment]:
+    """The state after an effect that is only now known of. `late` says that the world may have moved since."""
+    with contextlib.suppress(Exception):
+        return {"after": journal.captured(await gate.read_all(runner, arguments), known), "late": {}}
+    return {}
 
 
 async def _ask_a_person(runner: Runner, recorded: Recorded, why: str) -> Finding:

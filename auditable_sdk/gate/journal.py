@@ -13,7 +13,7 @@ from auditable_ledger.record import ABSENT, Body, Change, Detail, Entry, Status,
 
 from ..capture import settings
 from ..capture.codec import capture, capture_text
-from .action import State, Verdict
+from .action import Notice, State, Verdict
 from .errors import LedgerUnavailable
 from .recorded import Moment
 from .runner import Runner
@@ -50,17 +50,32 @@ def entry(
 
 def following(stored: StoredAction, status: Status | None = None, **fields: Any) -> Change:
     """A change that the ledger admits only if the action is still as it was read."""
-    return Change(stored.id, status or stored.status, stored.rev, **fields)
+    return Change(stored.id, status or stored.status, stored.rev, gate=stored.gate, **fields)
 
 
-async def write(runner: Runner, record: Entry) -> None:
-    await runner.blocking(settings.client().append, record)
+async def write(runner: Runner, record: Entry, timeout: float | None = None) -> None:
+    await runner.blocking(settings.client().append, record, timeout)
+    _notice(runner, record)
 
 
-async def open_review(runner: Runner, stored: StoredAction, reason: str) -> None:
+async def write_outcome(runner: Runner, record: Entry, timeout: float | None = None) -> None:
+    """An effect has happened, so the record goes to the spool if the ledger will not take it."""
+    await runner.blocking(settings.client().append_outcome, record, timeout)
+    _notice(runner, record)
+
+
+def _notice(runner: Runner, record: Entry) -> None:
+    change, reason = record.body.action, record.detail and record.detail.reason
+    if change and change.review == "open":
+        runner.notices.append(Notice("review", change.id, change.gate or "", change.status, reason or ""))
+
+
+async def open_review(runner: Runner, stored: StoredAction, reason: str, now: Moment | None = None) -> None:
+    """`now` is the live state, for the reviewer."""
     if not stored.in_review:
         change = following(stored, verdict=Verdict.HUMAN_REVIEW, review="open")
-        await write(runner, entry("review", stored.run, change, Detail(reason=capture_text(reason, []))))
+        detail = Detail(reason=capture_text(reason, []))
+        await write(runner, entry("review", stored.run, change, detail, moments={"now": now} if now else None))
 
 
 @contextlib.contextmanager
@@ -75,3 +90,9 @@ def flush() -> None:
     """Wait until every call that has returned, in any process, alive or dead, is on disk and signed."""
     with reaching_ledger():
         settings.client().flush()
+
+
+def person(by: str) -> str:
+    if not isinstance(by, str) or not by.strip():
+        raise ValueError('a decision needs the name of whoever made it, as in by="dana".')
+    return capture_text(by.strip(), [])

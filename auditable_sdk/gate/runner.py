@@ -12,6 +12,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from .action import Notice
+
 T = TypeVar("T")
 
 
@@ -22,6 +24,7 @@ class Runner:
 
     def __init__(self) -> None:
         self._loop: asyncio.Runner | None = None
+        self.notices: list[Notice] = []  # to be delivered once the leases are free
 
     async def call(self, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = callback(*args, **kwargs)
@@ -29,9 +32,9 @@ class Runner:
             result = _listed(result)
         elif inspect.isgenerator(result):
             return list(result)
-        return await self._wait(result) if inspect.isawaitable(result) else result
+        return await self.wait(result) if inspect.isawaitable(result) else result
 
-    async def _wait(self, awaitable: Awaitable[Any]) -> Any:
+    async def wait(self, awaitable: Awaitable[Any]) -> Any:
         self._loop = self._loop or asyncio.Runner(loop_factory=asyncio.new_event_loop)
         return _off_loop(self._loop.run, _awaited(awaitable), context=contextvars.copy_context())
 
@@ -47,13 +50,20 @@ class Runner:
 
     def finish(self, work: Coroutine[Any, Any, T]) -> T:
         try:
+            return self.drive(work)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        if self._loop:
+            _off_loop(self._loop.close)
+
+    def drive(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
             work.send(None)
         except StopIteration as done:
             result: T = done.value
             return result
-        finally:
-            if self._loop:
-                _off_loop(self._loop.close)
         raise AssertionError("the gate waited on something other than its runner")
 
 
@@ -67,7 +77,7 @@ class AsyncRunner(Runner):
         self.raise_if_cancelled()
         return await super().call(callback, *args, **kwargs)
 
-    async def _wait(self, awaitable: Awaitable[Any]) -> Any:
+    async def wait(self, awaitable: Awaitable[Any]) -> Any:
         return await awaitable
 
     async def blocking(self, function: Callable[..., T], *args: Any) -> T:

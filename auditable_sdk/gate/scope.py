@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -76,7 +76,9 @@ class Leased(Exception):
         self.name, self.why = name, why
 
 
-async def acquire(runner: Runner, names: Collection[str], timeout: float) -> Held:
+async def acquire(
+    runner: Runner, names: Collection[str], timeout: float, give_up: Callable[[], bool] = lambda: False
+) -> Held:
     """Take all the leases, holding none of them while it waits. Leaving the result frees them."""
     leases, holder = settings.client().leases, Holder(current.get().holder)
     deadline, pause = time.monotonic() + timeout, 0.0005
@@ -92,7 +94,7 @@ async def acquire(runner: Runner, names: Collection[str], timeout: float) -> Hel
             if not runner.is_async and leases.is_held_by_this_thread(taken):
                 why = "by a call that cannot go on while this thread waits. Make this gate async, or use a thread"
                 raise Leased(taken, f"is leased {why}")
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := deadline - time.monotonic()) <= 0 or give_up():
                 raise Leased(taken, f"stayed leased to another call for {timeout:g} s. Retry, or raise lease_timeout")
             await runner.sleep(min(pause * _jitter.uniform(0.5, 1.5), left))
             pause = min(pause * 1.5, 0.01)

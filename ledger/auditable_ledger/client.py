@@ -81,14 +81,14 @@ class Client:
         with _no_fork:
             return self._embedded.start() if self._embedded else launch.spawn(self.directory, self._idle_timeout)
 
-    def append(self, entry: Entry) -> None:
+    def append(self, entry: Entry, timeout: float | None = None) -> None:
         """On return the record is on disk, under a signed checkpoint."""
-        self.ask(protocol.Append(entry), type(None))
+        self.ask(protocol.Append(entry), type(None), timeout=timeout)
 
-    def append_outcome(self, entry: Entry) -> None:
+    def append_outcome(self, entry: Entry, timeout: float | None = None) -> None:
         """Like `append`, but settles for a synced spool if the writer cannot take it now."""
         try:
-            self.append(entry)
+            self.append(entry, timeout)
         except (Unavailable, Conflict):
             self.spool_durably(entry)
 
@@ -119,9 +119,9 @@ class Client:
         if error := self._spool.check():
             raise Unavailable(f"{self.directory} cannot be written: {error}. Check its disk and permissions.")
 
-    def lookup(self, ask: protocol.Lookup) -> protocol.Context:
+    def lookup(self, ask: protocol.Lookup, timeout: float | None = None) -> protocol.Context:
         self._require_spooled()  # else the snapshot could be older than what this run has read
-        return self.ask(ask, protocol.Context)
+        return self.ask(ask, protocol.Context, timeout=timeout)
 
     def load(self, action_ids: list[str]) -> list[protocol.StoredAction]:
         pages = (action_ids[start : start + _LOAD_PAGE] for start in range(0, len(action_ids), _LOAD_PAGE))

@@ -56,11 +56,25 @@ class StoredAction(Struct):
     state_digest: str | None
     compensation_seq: int | None
     outcome_seq: int | None
-    in_review: bool
     last_decision: str | None
+    in_review: bool
+    shadow: bool
     intent: Payload | None
     outcome: Payload | None
     compensation: Payload | None
+
+
+class Quarantine(Struct):
+    """`resource` is a name, or the start of names followed by `*`."""
+
+    seq: int
+    resource: str
+    by: str | None
+    reason: str | None
+    since: str
+
+    def covers(self, resource: str) -> bool:
+        return resource == self.resource or (self.resource.endswith("*") and resource.startswith(self.resource[:-1]))
 
 
 class Context(Struct):
@@ -70,6 +84,7 @@ class Context(Struct):
     same_args: bool
     seen: dict[str, Seen]
     decision: Decision | None
+    quarantines: list[Quarantine]
 
 
 class Status(Struct):
@@ -119,6 +134,10 @@ class Writers(Struct, tag=True):
     since: int
 
 
+class Quarantines(Struct, tag=True):
+    """Those in force."""
+
+
 class Recover(Struct, tag=True):
     pass
 
@@ -131,7 +150,7 @@ class Stop(Struct, tag=True):
     pass
 
 
-Operation = Append | Flush | Lookup | Keyed | Load | Attention | Writers | Recover | Report | Stop
+Operation = Append | Flush | Lookup | Keyed | Load | Attention | Writers | Quarantines | Recover | Report | Stop
 
 
 class Request(Struct):

@@ -2,7 +2,7 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .directory import Directory
@@ -10,6 +10,7 @@ from .errors import LedgerError, QueryError
 from .stores.sqlite import Store, connect_empty, connect_readonly
 
 Params = Sequence[Any] | Mapping[str, Any]
+Query = Callable[[str, Params], Iterator[dict[str, Any]]]
 
 
 def _authorise(action: int, *_: str | None) -> int:
@@ -18,7 +19,13 @@ def _authorise(action: int, *_: str | None) -> int:
 
 
 def rows(directory: Directory | None, sql: str, params: Params = ()) -> Iterator[dict[str, Any]]:
-    """The rows of one statement. With no directory, it runs on a ledger that has no records."""
+    with reading(directory) as query:
+        yield from query(sql, params)
+
+
+@contextlib.contextmanager
+def reading(directory: Directory | None) -> Iterator[Query]:
+    """A function that gives the rows of one statement. With no directory, the ledger has no records."""
     from sqlite_utils import Database  # slow to import, and only queries need it
 
     try:
@@ -30,9 +37,13 @@ def rows(directory: Directory | None, sql: str, params: Params = ()) -> Iterator
             Store(db).refuse_newer()
             db.execute("PRAGMA query_only = ON")
             db.set_authorizer(_authorise)
-            values = dict(params) if isinstance(params, Mapping) else params
-            yield from Database(db, execute_plugins=False).query(sql, values)
+            database = Database(db, execute_plugins=False)
+            yield lambda sql, params: database.query(sql, dict(params) if isinstance(params, Mapping) else params)
         except (sqlite3.Error, ValueError, OverflowError) as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_IOERR):
+                raise LedgerError(
+                    f"the ledger in {directory} cannot be read: {error}. Try `auditable verify`."
+                ) from None
             raise QueryError(_explained(error)) from None
 
 

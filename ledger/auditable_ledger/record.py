@@ -64,9 +64,10 @@ class Change(Struct, omit_defaults=True):
     # `open` starts a review; any other word is the decision that closes the open one.
     review: str | None = None
     by: str | None = None
-    # The rest is set by records of kind `action`.
     gate: str | None = None
+    # The rest is set by records of kind `action`.
     blind: bool = False
+    shadow: bool = False
     decision: str | None = None
     watch: Seconds | None = None
     approval_ttl: Seconds | None = None
@@ -150,6 +151,9 @@ class Detail(Struct, omit_defaults=True):
     decision: Decision | None = None
     # Set on a gated call made inside a compensation: the action being reversed.
     undoes: str | None = None
+    # On a quarantine or its release: the resource. On an action: the `seq` of each quarantine that it met.
+    resource: str | None = None
+    quarantines: list[int] = []
 
 
 class Value(Struct, omit_defaults=True):

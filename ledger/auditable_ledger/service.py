@@ -125,11 +125,13 @@ class Service:
                     self._bury({action_id: row})
                 prior = questions.load(store, action_id)
             seen = {name: questions.last_read(store, ask.run, name, ask.scopes) for name in ask.resources}
+            in_force = questions.quarantines(store) if ask.resources else []
             return protocol.Context(
                 prior,
                 prior is not None and prior.args_digest == args_digest,
                 {name: read for name, read in seen.items() if read},
                 questions.last_decision(store, ask.run),
+                [found for found in in_force if any(map(found.covers, ask.resources))],
             )
 
     def answer(self, ask: protocol.Operation) -> object:
@@ -146,6 +148,8 @@ class Service:
                     return questions.needing_attention(writer.store, now)
                 case protocol.Writers(resources, since):
                     return questions.writers(writer.store, resources, since)
+                case protocol.Quarantines():
+                    return questions.quarantines(writer.store)
                 case protocol.Keyed(digest):
                     return writer.digest_key.digest(digest)
                 case protocol.Recover():
@@ -165,9 +169,8 @@ def _abandoned(action_id: str, row: questions.Standing) -> Entry:
         kind, change = "outcome", Change(action_id, "in_doubt", row.rev)
         detail = Detail(error="its process ended, or lost the ledger, before recording an outcome")
     else:
-        kind, change = "compensation", Change(action_id, "compensation_failed", row.rev, review="open")
-        cause = "its compensation was interrupted, and may or may not have happened"
-        detail = Detail(error=cause, reason=cause)
+        kind, change = "compensation", Change(action_id, "compensation_failed", row.rev)
+        detail = Detail(error="its process ended in the middle of the compensation")
     step = Step(row.holder or action_id, "interrupted")
     return Entry(Body(kind, clock.new_id(), clock.now(), row.run, step=step, action=change), detail)
 

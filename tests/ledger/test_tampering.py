@@ -28,6 +28,7 @@ def history(ledger, payments, funds):
             payments.pay("ops", invoice, Decimal(100))
         with pytest.raises(audit.ReviewRequired):
             hire("Ada")
+    audit.quarantine("feed", by="dana")
     size = verified().records
     assert size > 16
     stop_ledger()

@@ -69,6 +69,19 @@ def project(db: sqlite3.Connection, records: Sequence[Record], nodes: Iterable[N
     for record in records:
         if record.body.action is not None:
             _change(db, record, record.body.action, record.detail or _NO_DETAIL)
+        elif record.detail and record.detail.resource is not None:
+            _quarantine(db, record, record.detail)
+
+
+def _quarantine(db: sqlite3.Connection, record: Record, detail: Detail) -> None:
+    body = record.body
+    by = str((body.facts or {}).get("by"))
+    if body.kind == "quarantine":
+        row = detail.resource, detail.reason, by, body.at, record.seq
+        db.execute("INSERT INTO quarantines VALUES (?, ?, ?, ?, NULL, NULL, ?)", row)
+    elif body.kind == "release":
+        sql = "UPDATE quarantines SET released_by = ?, released_at = ? WHERE resource = ? AND released_at IS NULL"
+        db.execute(sql, (by, body.at, detail.resource))
 
 
 def _change(db: sqlite3.Connection, record: Record, change: Change, detail: Detail) -> None:
@@ -91,6 +104,7 @@ def _change(db: sqlite3.Connection, record: Record, change: Change, detail: Deta
             "gate": change.gate or "",
             "key": detail.key,
             "blind": change.blind,
+            "shadow": change.shadow,
             "cost": detail.cost,
             "args": record.payload.args if record.payload else None,
             "decision_id": change.decision,
@@ -127,21 +141,24 @@ def _change(db: sqlite3.Connection, record: Record, change: Change, detail: Deta
         db.execute(f"UPDATE actions SET {columns} WHERE action_id = ?", [*new.values(), change.id])
     if change.status == "failed":
         db.execute("DELETE FROM touches WHERE step_id = ? AND mode = 'write'", (step_id,))
-    if change.review or (change.status != status and status in ("in_doubt", "compensation_failed")):
+    if change.review or (change.status != status and status in ("pending_review", "in_doubt", "compensation_failed")):
         _review(db, record, change, detail)
 
 
 def _review(db: sqlite3.Connection, record: Record, change: Change, detail: Detail) -> None:
+    # With no decision, what the review asked about was settled without a person.
+    decided = change.review not in (None, "open")
+    db.execute(
+        """UPDATE reviews SET decision = ?, decided_by = ?, decided_at = ?, note = ?
+        WHERE action_id = ? AND decision IS NULL""",
+        (
+            change.review if decided else "settled",
+            change.by if decided else None,
+            record.body.at,
+            detail.note,
+            change.id,
+        ),
+    )
     if change.review == "open":
-        db.execute(
-            """INSERT INTO reviews (action_id, reason, opened_at, seq) SELECT ?1, ?2, ?3, ?4
-            WHERE NOT EXISTS (SELECT 1 FROM reviews WHERE action_id = ?1 AND decision IS NULL)""",
-            (change.id, detail.reason, record.body.at, record.seq),
-        )
-    else:
-        # With no decision, the doubt that the review asked about was settled without a person.
-        db.execute(
-            """UPDATE reviews SET decision = ?, decided_by = ?, decided_at = ?, note = ?
-            WHERE action_id = ? AND decision IS NULL""",
-            (change.review or "settled", change.by, record.body.at, detail.note, change.id),
-        )
+        sql = "INSERT INTO reviews (action_id, reason, opened_at, seq) VALUES (?, ?, ?, ?)"
+        db.execute(sql, (change.id, detail.reason, record.body.at, record.seq))

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ..protocol import Seen, StoredAction, Summary
+from ..protocol import Quarantine, Seen, StoredAction, Summary
 from ..record import Decision, Payload, decode_detail, encode
 from .schema import HELD, HOLDS_KEY, WAITING
 from .sqlite import Store
@@ -53,15 +53,14 @@ def load(store: Store, action_id: str) -> StoredAction | None:
     row = store.db.execute(
         """SELECT action_id, intent_seq, rev, run_id, step_id, gate, status, verdict, reason, started_at,
             changed_at, watch_until, approved_by, approved_until, args_digest, state_digest,
-            compensation_seq, outcome_seq,
-            EXISTS (SELECT 1 FROM reviews AS r WHERE r.action_id = a.action_id AND decision IS NULL),
-            last_decision
+            compensation_seq, outcome_seq, last_decision,
+            EXISTS (SELECT 1 FROM reviews AS r WHERE r.action_id = a.action_id AND decision IS NULL), shadow
         FROM actions AS a WHERE action_id = ?""",
         (action_id,),
     ).fetchone()
     if row is None:
         return None
-    fields: list[Any] = [*row[:18], bool(row[18]), row[19]]
+    fields: list[Any] = [*row[:19], *map(bool, row[19:])]
     fields += [_payload(store, seq) for seq in (row[1], row[17], row[16])]
     return StoredAction(*fields)
 
@@ -92,6 +91,11 @@ def last_decision(store: Store, run: str) -> Decision | None:
         (run,),
     ).fetchone()
     return Decision(row[0], row[1], decode_detail(row[2]).basis if row[2] else None) if row else None
+
+
+def quarantines(store: Store) -> list[Quarantine]:
+    sql = "SELECT seq, resource, imposed_by, reason, imposed_at FROM quarantines WHERE released_at IS NULL"
+    return [Quarantine(*row) for row in store.db.execute(sql)]
 
 
 _SUMMARY = """SELECT a.action_id, a.intent_seq, a.gate, a.status, a.watch_until,

@@ -32,6 +32,7 @@ EVIDENCE = {
 DERIVED_ORDER = {
     "actions": "seq",
     "reviews": "seq",
+    "quarantines": "seq",
     "runs": "run_id",
     "step_rows": "step_id",
     "touches": "step_id, resource, mode, at",
@@ -105,6 +106,7 @@ TABLES = {
     verdict TEXT,
     reason TEXT,
     blind INTEGER NOT NULL,
+    shadow INTEGER NOT NULL,
     cost REAL,
     args TEXT,
     result TEXT,
@@ -126,6 +128,15 @@ TABLES = {
     intent_seq INTEGER NOT NULL,
     outcome_seq INTEGER,
     compensation_seq INTEGER,
+    seq INTEGER PRIMARY KEY REFERENCES records (seq)
+)""",
+    "quarantines": """CREATE TABLE quarantines (
+    resource TEXT NOT NULL,
+    reason TEXT,
+    imposed_by TEXT,
+    imposed_at TEXT NOT NULL,
+    released_by TEXT,
+    released_at TEXT,
     seq INTEGER PRIMARY KEY REFERENCES records (seq)
 )""",
     "reviews": """CREATE TABLE reviews (
@@ -151,6 +162,7 @@ INDEXES = {
     "held": f"CREATE INDEX held ON actions (args_digest) WHERE {HELD}",
     "waiting": f"CREATE INDEX waiting ON actions (status) WHERE {WAITING}",
     "watched": "CREATE INDEX watched ON actions (watch_until) WHERE watch_until IS NOT NULL",
+    "in_force": "CREATE INDEX in_force ON quarantines (resource) WHERE released_at IS NULL",
     "reviews_by_action": "CREATE INDEX reviews_by_action ON reviews (action_id)",
 }
 

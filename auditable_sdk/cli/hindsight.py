@@ -1,0 +1,96 @@
+"""Commands that look back: blame and backtest."""
+
+import contextlib
+import dataclasses
+import sys
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+
+from auditable_ledger import clock, reader
+
+from ..analysis.blame import blame as trace
+from ..capture.durations import seconds
+from ..capture.reading import catch_up, query
+from ..capture.resources import storable
+from ..gate.backtest import backtest as retry
+from . import output
+from .common import BadInput, existing_ledger, import_modules
+
+
+def _moment(text: str, option: str) -> str:
+    with contextlib.suppress(ValueError, OverflowError):
+        moment = datetime.fromisoformat(text.strip())
+        utc = moment.astimezone(UTC) if moment.tzinfo else moment
+        return utc.replace(tzinfo=None).isoformat(timespec="microseconds") + "Z"
+    with contextlib.suppress(ValueError, OverflowError, OSError):
+        if not text.strip()[-1:].isdigit():  # a bare number could be a year
+            return clock.after(clock.now(), -seconds(text, option))
+    raise BadInput(
+        f"{option} {output.text(text)} is no time. Give 2026-03-03, 2026-03-03T09:00+01:00, or 2d for two days ago."
+    )
+
+
+@click.command()
+@click.argument("resource")
+@click.option("--since", metavar="TIME", help="Count reads from this time on: ISO 8601, in UTC by default, or 2d.")
+@click.option("--until", metavar="TIME", help="Count reads before this time.")
+@click.option("--inferred", is_flag=True, help="Also assume that a run's later steps rest on its earlier ones.")
+@output.json_option
+def blame(resource: str, since: str | None, until: str | None, inferred: bool, as_json: bool) -> None:
+    """List every step and action that rested on RESOURCE, across runs and through writes.
+
+    A final * covers every resource that starts with the rest.
+    """
+    window = {
+        name: _moment(text, f"--{name}") for name, text in (("since", since), ("until", until)) if text is not None
+    }
+    directory = existing_ledger().directory
+    catch_up()
+    with reader.reading(directory) as select:
+        found = trace(select, storable(resource, []), **window, inferred=inferred)
+    if as_json:
+        output.json_rows(map(dataclasses.asdict, found))
+        return
+    columns = "started_at", "step_id", "run_id", "name", "key", "status", "cost", "how"
+    output.table(
+        ({name: getattr(b, name) for name in columns} for b in found), f"Nothing read {output.text(resource)}."
+    )
+    if found:
+        actions = [blamed for blamed in found if blamed.action_id]
+        standing = sum(blamed.status == "committed" for blamed in actions)
+        runs = len({blamed.run_id for blamed in found})
+        output.echo(f"\nSteps: {len(found)}. Runs: {runs}. Actions: {len(actions)}, of which committed: {standing}.")
+
+
+@click.command()
+@click.argument("target", metavar="MODULE:POLICY")
+@click.option("--gate", metavar="NAME", help="Judge only this gate's actions.")
+@output.json_option
+def backtest(target: str, gate: str | None, as_json: bool) -> None:
+    """List the verdicts that another policy would have changed, from the recorded states."""
+    module, _, name = target.rpartition(":")
+    if not (module and name):
+        raise BadInput("name the policy as MODULE:POLICY, as in payments:within_budget.")
+    policy: Any = import_modules([module])[0]
+    for part in name.split("."):
+        policy = getattr(policy, part, None)
+    if not callable(policy):
+        raise BadInput(f"{output.text(module)} has no function called {output.text(name)}.")
+    existing_ledger()
+    gates = [row["gate"] for row in query("SELECT DISTINCT gate FROM actions ORDER BY gate")]
+    if gate is not None and gate not in gates:
+        raise BadInput(f"no action went through {output.text(gate)}. The gates are: {output.text(', '.join(gates))}.")
+    with contextlib.redirect_stdout(sys.stderr):
+        report = retry(policy, gate)
+    if as_json:
+        output.json_rows(map(dataclasses.asdict, report.changed))
+    else:
+        output.table(map(dataclasses.asdict, report.changed), "No verdict would change.")
+        output.echo(f"\nJudged: {report.judged}. Would change: {len(report.changed)}.")
+    for name in sorted({retrial.gate for retrial in report.not_judged}):
+        missed = [retrial for retrial in report.not_judged if retrial.gate == name]
+        output.echo(output.text(f"Not judged: {len(missed)} of {name}. The first because {missed[0].reason}"), err=True)
+    if report.not_judged and (gate or not report.judged):
+        raise SystemExit(1)

@@ -1,0 +1,60 @@
+"""What happens when a gated function is called: the gate itself, then its fallback and any notices."""
+
+import functools
+from typing import Any
+
+from auditable_ledger import clock
+from auditable_ledger.record import ABSENT, Body, Detail, Edge, Entry, Step
+
+from ..capture.codec import capture, describe
+from ..capture.context import Frame
+from ..capture.recording import observe, status_after
+from ..capture.wrapping import Args, Kwargs
+from . import notices, scope
+from .action import Action, copy_of
+from .attempt import Attempt
+from .definition import Gate
+from .effect import Ending
+from .errors import ActionBlocked
+from .lifecycle import Lifecycle
+from .runner import Runner
+from .shadow import run_in_shadow
+
+
+async def call(runner: Runner, gate: Gate, wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Ending:
+    attempt = Attempt(gate, gate.target.arguments(instance, args, kwargs, strict=True))
+    function = functools.partial(wrapped, *args, **kwargs)
+    if gate.shadow:
+        return await run_in_shadow(runner, attempt, function)
+    lifecycle = Lifecycle(runner, attempt, function)
+    try:
+        return await lifecycle.run()
+    except ActionBlocked:
+        # Only for a call that will never run. One that is held, busy or in doubt may yet have its own effect.
+        if gate.fallback is None or lifecycle.blocked is None:
+            raise
+    finally:
+        if runner.notices:
+            await notices.deliver(runner)
+    return await _fall_back(runner, attempt, lifecycle.blocked)
+
+
+async def _fall_back(runner: Runner, attempt: Attempt, action: Action) -> Ending:
+    gate, outer, step_id, started_at = attempt.gate, attempt.outer, clock.new_id(), clock.now()
+    assert gate.fallback is not None
+    args, kwargs = gate.target.call_with(attempt.arguments) if gate.fallback_is_drop_in else ((copy_of(action),), {})
+    detail, result = Detail(edges=[Edge(step_id, attempt.id, None, "observed")], args_marks=attempt.args.marks), None
+    try:
+        with scope.entered(Frame(outer.run, outer.agent, step_id, outer.scope, tuple(attempt.known)), attempt.scope):
+            ending = Ending(await runner.call(gate.fallback, *args, **kwargs))
+        result = capture(ending.result, attempt.known)
+        detail.result_marks = result.marks
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        ending, detail.error = Ending(error=error), describe(error, attempt.known)
+    name = getattr(gate.fallback, "__name__", "fallback")
+    step = Step(step_id, status_after(ending.error), name, started_at, attempt.id, "fallback", action=action.id)
+    body = Body("step", step_id, clock.now(), outer.run, outer.agent, step)
+    observe(Entry(body, detail, attempt.args.json, result.json if result else ABSENT))
+    return ending

@@ -1,0 +1,117 @@
+"""Carry out an allowed action: the intent is durable before the function runs, and the outcome before it returns."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from auditable_ledger import faults
+from auditable_ledger.errors import Conflict, LedgerError
+from auditable_ledger.record import Detail, Entry, Status
+
+from ..capture import settings
+from ..capture.codec import capture, describe
+from ..capture.recording import status_after
+from . import doubt, journal, scope
+from .action import Action
+from .attempt import Attempt
+from .errors import ActionInDoubt
+from .runner import Runner
+
+
+@dataclass
+class Ending:
+    """The function's own result or exception, carried past the coroutines, which would alter a StopIteration."""
+
+    result: Any = None
+    error: BaseException | None = None
+
+    def unwrap(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.result
+
+
+class Effect:
+    def __init__(
+        self, runner: Runner, attempt: Attempt, function: Callable[[], Any], timeout: float | None = None
+    ) -> None:
+        self._runner = runner
+        self._attempt = attempt
+        self._gate = attempt.gate
+        self._function = function
+        self._timeout = timeout
+
+    async def announce(self, intent: Entry) -> None:
+        self._runner.raise_if_cancelled()
+        faults.point("gate.before_intent")
+        try:
+            await journal.write(self._runner, intent, self._timeout)
+            self._runner.raise_if_cancelled()
+        except (Conflict, GeneratorExit):
+            raise
+        except BaseException as error:
+            # The intent may be on disk, with nobody about to act on it. Say so, or its key would be in doubt.
+            if not (self._gate.shadow and isinstance(error, LedgerError)):  # a shadow gate goes on to run it
+                detail = Detail(error=f"it was never started: {describe(error, self._attempt.known)}")
+                with contextlib.suppress(LedgerError):
+                    settings.client().spool_durably(self._attempt.ended("failed", "refused", detail))
+            raise
+        faults.point("gate.after_intent")
+
+    async def call(self, action: Action) -> Ending:
+        outer = scope.current.get()
+        inside = scope.Scope(outer.holder, action, (*outer.enclosing, action.id), outer.undoes)
+        try:
+            with scope.entered(self._attempt.frame(action.id), inside):
+                result = self._function()
+                if self._gate.target.shape == "coroutine":
+                    result = await self._runner.wait(result)
+                if inspect.iscoroutine(result) and not self._gate.shadow:
+                    result.close()
+                    raise TypeError(
+                        f"{self._gate.name} returned a coroutine, whose effect would happen outside the gate. "
+                        "Put @gate on the `async def` itself, and await everything inside it."
+                    )
+        except GeneratorExit:
+            raise  # nothing can be awaited now; the ledger sees the lease go, and records the doubt
+        except BaseException as error:
+            return Ending(error=error)
+        faults.point("gate.after_effect")
+        return Ending(result)
+
+    async def report(self, ending: Ending) -> Ending:
+        error = ending.error
+        outcome = await self._success(ending) if error is None else self._failure(error)
+        faults.point("gate.before_outcome")
+        try:
+            await journal.write_outcome(self._runner, outcome, self._timeout)
+        except LedgerError as failure:
+            if error is None and not self._gate.shadow:
+                reason = f"it returned, but its outcome could not be recorded: {failure}"
+                ending.error = ActionInDoubt(reason, gate=self._gate.name, action_id=self._attempt.action_id)
+        faults.point("gate.after_outcome")
+        return ending
+
+    def _failure(self, error: BaseException) -> Entry:
+        status: Status = "failed" if isinstance(error, self._gate.clean_errors) else "in_doubt"
+        detail, review = Detail(error=describe(error, self._attempt.known)), None
+        if status == "in_doubt" and self._gate.reconcile is None and not self._gate.shadow:
+            detail.reason = doubt.needs_resolving(f"it raised {type(error).__name__} and the gate has no reconcile")
+            review = "open"
+        return self._attempt.ended(status, status_after(error), detail, review)
+
+    async def _success(self, ending: Ending) -> Entry:
+        attempt = self._attempt
+        value, moments = capture(ending.result, attempt.known), None
+        if attempt.reads:
+            try:
+                after = await self._gate.read_all(self._runner, attempt.arguments)
+                moments = {"after": journal.captured(after, attempt.known)}
+            except GeneratorExit:
+                raise
+            except BaseException as error:  # the effect is real whatever becomes of this reading
+                if not isinstance(error, Exception):
+                    ending.error = error
+        return attempt.ended("committed", "ok", Detail(), result=value, moments=moments)

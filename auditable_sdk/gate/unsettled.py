@@ -1,0 +1,84 @@
+"""A sweep's work on actions that are not simply committed: those in doubt, and those approved but not yet run."""
+
+import contextlib
+import functools
+
+from auditable_ledger import protocol
+from auditable_ledger.errors import Conflict
+
+from ..capture import settings
+from ..capture.codec import describe
+from ..capture.context import Frame
+from . import doubt, journal, scope
+from .action import Verdict, copy_of
+from .attempt import Attempt
+from .definition import not_imported
+from .errors import ActionRefused, LedgerUnavailable
+from .lifecycle import Lifecycle
+from .recorded import Recorded, load
+from .results import Results
+from .runner import Runner
+
+
+async def settle(runner: Runner, results: Results, action_id: str, dry_run: bool) -> None:
+    """The caller holds the leases on the action's resources."""
+    (recorded,) = await load(runner, [action_id])
+    stored = recorded.stored
+    with contextlib.suppress(Conflict):  # someone else has just settled it
+        if stored.status == "compensation_failed":
+            reason = stored.reason or ""
+            if not stored.in_review:
+                reason = doubt.needs_resolving("its compensation was interrupted")
+                if not dry_run:
+                    await journal.open_review(runner, stored, reason)
+            results.add(stored, Verdict.HUMAN_REVIEW, reason)
+        elif stored.status != "in_doubt":
+            pass
+        elif dry_run:
+            results.add(stored, Verdict.HUMAN_REVIEW, "it may or may not have happened")
+        elif recorded.gate is None:
+            results.trouble(stored, not_imported(stored.gate))
+        else:
+            found = await doubt.reconcile(runner, recorded.gate, recorded, [])
+            verdict = Verdict.HUMAN_REVIEW if found.status == "in_doubt" else Verdict.ALLOW
+            results.add(stored, verdict, found.reason, found.status, found.reason if found.error else None)
+
+
+async def run_approved(runner: Runner, results: Results, action_id: str) -> None:
+    """Make the held call again, in its own run, through the whole gate."""
+    (recorded,) = await load(runner, [action_id])
+    error = await _call_again(runner, recorded)
+    (recorded,) = await load(runner, [action_id])
+    stored = recorded.stored
+    results.add(stored, Verdict(stored.verdict), stored.reason or "", error=error)
+
+
+async def _call_again(runner: Runner, recorded: Recorded) -> str | None:
+    gate, stored = recorded.gate, recorded.stored
+    if gate is None:
+        return not_imported(stored.gate)
+    again = "so the agent must make the call again"
+    if gate.target.is_method or gate.shadow:
+        return f"the gate is {'in shadow mode' if gate.shadow else 'on a method, whose self is not recorded'}, {again}"
+    with scope.entered(Frame(stored.run), scope.Scope()):
+        arguments = dict(copy_of(recorded.action).args)
+        if "lost" in (mark[1] for mark in recorded.detail.args_marks) or arguments.keys() != set(
+            gate.target.parameters
+        ):
+            return f"its arguments are not all in the ledger, {again}"
+        attempt = Attempt(gate, arguments)
+        keyed = await runner.blocking(settings.client().ask, protocol.Keyed(attempt.args_digest), str)
+        if keyed != stored.args_digest:
+            return f"its arguments cannot be rebuilt as they were given, {again}"
+        args, kwargs = gate.target.call_with(arguments)
+        lifecycle = Lifecycle(runner, attempt, functools.partial(gate.target.function, *args, **kwargs), only=stored.id)
+        try:
+            ending = await lifecycle.run()
+        except LedgerUnavailable:
+            raise
+        except ActionRefused as refusal:
+            judged = lifecycle.blocked or refusal.verdict is Verdict.HUMAN_REVIEW
+            return None if judged else refusal.reason
+    if ending.error is not None and not isinstance(ending.error, Exception):
+        raise ending.error
+    return None if ending.error is None else f"{gate.name} raised {describe(ending.error, attempt.known)}"

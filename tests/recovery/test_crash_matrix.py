@@ -1,0 +1,155 @@
+"""At every fault point, SIGKILL the agent, the sidecar or both. Then restart, retry and sweep."""
+
+import re
+import signal
+from decimal import Decimal
+
+import pytest
+
+import auditable_sdk as audit
+from support import ROOT, client, finish, open_reviews, start, statuses, stop_ledger, verified
+
+ACT = ["leased", "before_intent", "after_intent", "after_effect", "before_outcome", "after_outcome"]
+COMPENSATE = ACT[1:]
+COMMIT = ["before_commit", "after_commit", "before_acknowledge"]
+# The ledger's own points are met twice by each operation: for its intent, then for its outcome.
+IN_LEDGER = [(f"ledger.{name}", nth) for name in COMMIT for nth in (1, 2)]
+VICTIMS = ["agent", "sidecar", "both"]
+
+ARM = """
+point, nth, victim = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+pids, met = {}, []
+
+def strike(name):
+    met.append(name)
+    if name == point and met.count(point) == nth:
+        open("struck", "w").close()
+        targets = [pid for who, pid in pids.items() if victim in (who, "both")]
+        for pid in sorted(targets, key=lambda pid: pid == os.getpid()):
+            os.kill(pid, signal.SIGKILL)
+
+faults.handler = strike
+pids["agent"], pids["sidecar"] = map(int, input().split())
+"""
+SERVE = """
+from auditable_ledger.directory import Directory
+from auditable_ledger.server import Server
+Server(Directory(os.environ["AUDITABLE_DIR"]), mode="sidecar", idle_timeout=None).serve(lambda: print(flush=True))
+"""
+
+
+def crash(work, point, nth, victim, tmp_path):
+    stop_ledger()
+    server = start(ARM + SERVE, point, nth, victim)
+    agent = start(ARM + "import payments\ninput()\n" + work, point, nth, victim)
+    for process in server, agent:
+        print(agent.pid, server.pid, file=process.stdin, flush=True)
+    server.stdout.readline()
+    print(file=agent.stdin, flush=True)
+    finish(agent, 0 if victim == "sidecar" else -signal.SIGKILL)
+    if victim != "agent":
+        assert server.wait() == -signal.SIGKILL
+    assert (tmp_path / "struck").exists()
+    audit.flush()
+
+
+def assert_agrees(funds):
+    """The bank shows each effect at most once, and the ledger says what the bank says, or that it cannot."""
+    paid, refunded = funds.paid().count("1"), funds.refunded().count("1")
+    (status,) = [status for status in statuses()[1:] if status != "failed"] or ["absent"]
+    possible = {
+        "absent": [(0, 0)],
+        "in_doubt": [(0, 0), (1, 0)],
+        "committed": [(1, 0)],
+        "compensation_failed": [(1, 0), (1, 1)],
+        "compensated": [(1, 1)],
+    }
+    assert (paid, refunded) in possible[status]
+    assert verified().gaps == []
+    return status
+
+
+@pytest.fixture
+def warm(sidecar, payments):
+    payments.pay("ops", "0", Decimal(1))
+    return payments
+
+
+PAY = "payments.pay('ops', '1', Decimal(2000))"
+
+
+@pytest.mark.parametrize("victim", VICTIMS)
+@pytest.mark.parametrize(("point", "nth"), [(f"gate.{name}", 1) for name in ACT] + IN_LEDGER)
+def test_a_crash_while_paying(sidecar, warm, funds, tmp_path, point, nth, victim):
+    crash(PAY, point, nth, victim, tmp_path)
+    status = assert_agrees(funds)
+    assert victim != "sidecar" or status == "committed"
+
+    if status == "in_doubt" and "1" not in funds.paid():
+        with pytest.raises(audit.ActionInDoubt):
+            warm.pay("ops", "1", Decimal(2000))
+        sidecar.clock.advance("61s")
+    assert warm.pay("ops", "1", Decimal(2000)) == {"transfer": 3}
+    assert assert_agrees(funds) == "committed"
+
+    funds.cut(1500)
+    audit.sweep()
+    assert assert_agrees(funds) == "compensated" and open_reviews() == []
+
+
+@pytest.mark.parametrize("victim", VICTIMS)
+@pytest.mark.parametrize(("point", "nth"), [(f"compensate.{name}", 1) for name in COMPENSATE] + IN_LEDGER)
+def test_a_crash_while_refunding(warm, funds, tmp_path, point, nth, victim):
+    warm.pay("ops", "1", Decimal(2000))
+    funds.cut(1500)
+    crash("audit.sweep()", point, nth, victim, tmp_path)
+    status = assert_agrees(funds)
+    assert victim != "sidecar" or status == "compensated"
+
+    refunds = funds.refunded()
+    audit.sweep(), audit.sweep()
+    if status == "compensation_failed":
+        assert funds.refunded() == refunds and "interrupted" in open_reviews()[0]
+        (action,) = audit.query("select action_id from actions where key = 'pay/1'")
+        audit.resolve(action["action_id"], happened=bool(refunds), by="dana")
+        audit.sweep()
+    assert assert_agrees(funds) == "compensated" and funds.refunded() == ["1"] and open_reviews() == []
+    with pytest.raises(audit.ActionBlocked):
+        warm.pay("ops", "1", Decimal(2000))
+
+
+@pytest.mark.parametrize("victim", VICTIMS)
+def test_a_crash_while_reconciling(warm, funds, tmp_path, victim):
+    crash(PAY, "gate.after_effect", 1, "agent", tmp_path)
+    (tmp_path / "struck").unlink()
+    crash(PAY, "reconcile.before_outcome", 1, victim, tmp_path)
+    assert_agrees(funds)
+    assert warm.pay("ops", "1", Decimal(2000)) == {"transfer": 3} and assert_agrees(funds) == "committed"
+
+
+def test_a_retry_while_the_first_call_still_runs_does_not_run(sidecar):
+    code = """
+    @audit.gate(policy=lambda state, action: (True, ""), key="once", lease_timeout=0.1)
+    def send():
+        print("sending", flush=True)
+        input()
+
+    try:
+        send()
+    except (audit.ResourceBusy, audit.ActionInDoubt) as error:
+        print(type(error).__name__)
+    """
+    first = start(code)
+    assert first.stdout.readline() == "sending\n"
+    assert finish(start(code)) == "ResourceBusy\n"
+    first.kill()
+    first.wait()
+    assert finish(start(code)) == "ActionInDoubt\n"
+    assert statuses() == ["in_doubt"] and len(open_reviews()) == 1 and client().status().problem is None
+
+
+def test_the_matrix_covers_every_fault_point():
+    sources = [*ROOT.glob("auditable_sdk/**/*.py"), *ROOT.glob("ledger/**/*.py")]
+    named = {name for path in sources for name in re.findall(r'faults\.point\("(.+?)"\)', path.read_text())}
+    groups = {"gate": ACT, "compensate": COMPENSATE, "ledger": COMMIT, "reconcile": ["before_outcome"]}
+    assert named == {f"{group}.{name}" for group, names in groups.items() for name in names}

@@ -1,0 +1,203 @@
+"""Kill agents, watchers and the sidecar at random while they pay and refund, then audit the books: `make soak`."""
+
+import argparse
+import collections
+import contextlib
+import itertools
+import logging
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from decimal import Decimal
+from pathlib import Path
+
+import auditable_sdk as audit
+import bank
+import payments
+from auditable_ledger.verify import verify
+from auditable_sdk.capture import settings
+
+# No one cuts the first budget, so it must never go below zero. The others are cut, so that refunds happen.
+TEAMS = "steady", "red", "green", "blue"
+WHERE = {"reads": {"budget": "budget/{team}"}, "writes": ["budget/{team}"], "rewind": payments.add_back}
+
+
+def slowly(work):
+    """A provider takes a moment on each side of its effect, which is where kills do most harm."""
+    time.sleep(0.002)
+    result = work()
+    time.sleep(0.002)
+    return result
+
+
+@audit.gate(
+    policy=payments.within_budget,
+    key="soak/{invoice}",
+    watch="5s",
+    settle=0.2,
+    compensate=lambda action: slowly(lambda: payments.refund(action)),
+    reconcile=payments.find_payment,
+    **WHERE,
+)
+def spend(team, invoice, amount):
+    return slowly(lambda: bank.transfer("payment", team, -amount, invoice))
+
+
+@audit.tool
+def note(token):
+    return token
+
+
+def acknowledge(line):
+    with open("acknowledged", "a") as file:
+        file.write(line + "\n")
+
+
+def agent(chance):
+    for count in itertools.count():
+        # All agents draw from the same moving window, so most invoices are tried by several.
+        number = int(time.time() * 40) - chance.randrange(30)
+        team, amount = TEAMS[number % 4], Decimal(1 + number % 97)
+        with audit.run(), contextlib.suppress(audit.ActionRefused, audit.ActionInDoubt):
+            acknowledge("note " + note(f"{os.getpid()}-{chance.random()}-{count}"))
+            payments.get_budget(team)
+            acknowledge(f"paid {number} {spend(team, str(number), amount)['transfer']}")
+
+
+def answer_reviews():
+    """A person who looks at the bank, and tells the truth."""
+    sql = "select action_id, status, key from reviews join actions using (action_id) where decision is null"
+    for row in audit.query(sql):
+        with contextlib.suppress(ValueError):  # another got there first
+            if row["status"] == "committed":
+                audit.reject(row["action_id"], by="soak")
+            elif row["status"] == "compensation_failed":
+                refunded = bank.find("refund", row["key"].removeprefix("soak/")) is not None
+                audit.resolve(row["action_id"], happened=refunded, by="soak")
+
+
+def watcher(chance):
+    while True:
+        with contextlib.suppress(audit.LedgerUnavailable):
+            audit.sweep()
+            answer_reviews()
+        time.sleep(chance.uniform(0, 0.2))
+
+
+def fork(role, seed):
+    if pid := os.fork():
+        return pid
+    try:
+        role(random.Random(seed))
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def end(pid):
+    os.kill(pid, signal.SIGKILL)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL, "a worker failed by itself"
+
+
+def storm(kills, chance):
+    roles, killed = [agent] * 4 + [watcher] * 2, collections.Counter()
+    workers = [fork(role, chance.random()) for role in roles]
+    try:
+        while killed.total() < kills:
+            time.sleep(chance.uniform(0.02, 0.25))
+            bank.transfer("grant", "steady", Decimal(30))
+            team = chance.choice(TEAMS[1:])
+            bank.transfer("cut", team, Decimal(chance.choice([-150, 400, 600])) - bank.remaining(team))
+            dice = chance.random()
+            if dice < 0.2 and (status := settings.client().status()):
+                os.kill(status.pid, signal.SIGKILL)
+                killed["sidecar"] += 1
+            if dice > 0.1:
+                index = chance.randrange(len(workers))
+                end(workers[index])
+                workers[index] = fork(roles[index], chance.random())
+                killed[roles[index].__name__] += 1
+    finally:
+        for pid in workers:
+            with contextlib.suppress(ProcessLookupError):
+                end(pid)
+    return killed
+
+
+def audit_the_books():
+    for _ in range(3):
+        audit.flush()
+        time.sleep(0.25)
+        audit.sweep()
+        answer_reviews()
+    with bank.transaction() as db:
+        transfers = db.execute("select id, kind, team, invoice, cents from transfers order by id").fetchall()
+    made = collections.Counter((kind, invoice) for _, kind, _, invoice, _ in transfers if invoice)
+    receipts = {f"{invoice} {id}" for id, kind, _, invoice, _ in transfers if kind == "payment"}
+    steady = itertools.accumulate(cents for _, _, team, _, cents in transfers if team == "steady")
+
+    actions = audit.query(
+        "select substr(key, 6) as invoice, status from actions where status not in ('blocked', 'failed')"
+    )
+    recorded = {("payment", row["invoice"]) for row in actions}
+    recorded |= {("refund", row["invoice"]) for row in actions if row["status"] == "compensated"}
+    notes = collections.Counter(
+        row["r"].strip('"') for row in audit.query("select result as r from steps where name = 'note'")
+    )
+    lines = [line.partition(" ") for line in Path("acknowledged").read_text().splitlines()]
+    verified = verify(settings.client().directory)
+
+    def count(sql):
+        return audit.query(f"select count(*) as n from {sql}")[0]["n"]
+
+    figures = {
+        "payments": len(receipts),
+        "refunds": sum(kind == "refund" for kind, _ in made),
+        "repeats answered from the ledger": count("steps where status = 'repeated'"),
+        "payments interrupted": count("steps where status = 'interrupted' and kind <> 'compensation'"),
+        "refunds interrupted": count("steps where status = 'interrupted' and kind = 'compensation'"),
+        "records, all verified": verified.records,
+        "gaps (a record cut short by the kill, before its call returned)": len(verified.gaps),
+    }
+    faults = {
+        "paid or refunded twice": sum(times > 1 for times in made.values()),
+        "overspent": sum(balance < 0 for balance in steady),
+        "ledger and bank disagree": len(recorded ^ made.keys()),
+        "left unsettled": sum(row["status"] not in ("committed", "compensated") for row in actions),
+        "wrong receipts": sum(kind == "paid" and rest not in receipts for kind, _, rest in lines),
+        "returned calls lost or doubled": sum(kind == "note" and notes[rest] != 1 for kind, _, rest in lines),
+        "other gaps": sum("middle of writing" not in gap["cause"] for gap in verified.gaps),
+    }
+    return figures, faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix=".bench-", dir=Path.cwd()) as folder, contextlib.chdir(folder):
+        os.environ["BANK"] = f"{folder}/bank.db"
+        audit.configure(dir="ledger", mode="sidecar")
+        for team in TEAMS:
+            bank.transfer("grant", team, Decimal(500))
+        try:
+            killed = storm(options.kills, random.Random(options.seed))
+            figures, faults = audit_the_books()
+        finally:
+            settings.client().close()
+            settings.client().stop()
+    print(f"{killed.total()} kills in {time.monotonic() - started:.0f} s: {dict(killed)}")
+    for name, value in (figures | faults).items():
+        print(f"{value:10,}  {name}")
+    sys.exit(any(faults.values()))
+
+
+if __name__ == "__main__":
+    main()
