@@ -28,9 +28,9 @@ WHERE = {"reads": {"budget": "budget/{team}"}, "writes": ["budget/{team}"], "rew
 
 def slowly(work):
     """A provider takes a moment on each side of its effect, which is where kills do most harm."""
-    time.sleep(0.002)
+    time.sleep(0.01)
     result = work()
-    time.sleep(0.002)
+    time.sleep(0.01)
     return result
 
 
@@ -48,8 +48,8 @@ def spend(team, invoice, amount):
 
 
 @audit.tool
-def note(token):
-    return token
+def note(text):
+    return text
 
 
 def acknowledge(line):

@@ -12,6 +12,7 @@ import sqlite3
 import string
 from collections import deque
 from collections.abc import Collection, Mapping, Set
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from auditable_ledger.errors import LedgerError
@@ -101,6 +102,16 @@ def _prints_the_same_everywhere(value: Any, depth: int = 0) -> bool:
     return all(_prints_the_same_everywhere(part, depth + 1) for part in parts)
 
 
+def _unpadded(value: Any, text: str) -> str:
+    if not issubclass(type(value), Decimal | float):
+        return text
+    number = Decimal(text) if type(value) is float else value
+    if not isinstance(number, Decimal) or not number.is_finite() or abs(number.adjusted()) > 400:
+        return text
+    digits = f"{number:f}"
+    return "0" if not number else digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
 class Template:
     def __init__(self, text: str, parameters: Collection[str], owner: str) -> None:
         where = f"{owner}, in {text!r}"
@@ -138,6 +149,12 @@ class Template:
                     text = text.replace(character, "".join(f"%{byte:02X}" for byte in character.encode()))
             name += text + literal
         return name
+
+    def identity(self, arguments: Mapping[str, Any]) -> str:
+        """The true name with equal numbers spelled alike, so that a retry with 2083.2 finds the key of 2083.20."""
+        return self._joined(
+            [_unpadded(value, f.spelled(value)) for f, value in zip(self.fields, self.values(arguments), strict=True)]
+        )
 
     def fill(self, arguments: Mapping[str, Any], known: list[str]) -> tuple[str, str]:
         """The true name, and the name to store: the same, unless it holds a secret or is very long."""

@@ -104,8 +104,6 @@ def source(resource: str) -> Callable[[F], F]:
                 f"@source {target.qualname}: a gate would have no `self` to call it with. Use a function, "
                 f"or decorate the bound method: source({resource!r})(instance.{target.name})."
             )
-        if target.shape.endswith("generator"):
-            raise TypeError(f"@source {target.qualname}: a generator is not a state. Return a list.")
         template = Template(resource, target.parameters, f"@source {target.qualname}")
         sources.register(sources.Source(target, template))
         return _recorded(function, Tool(target, target.name, [template], [], is_source=True))

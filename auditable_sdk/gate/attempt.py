@@ -30,6 +30,7 @@ from ..capture.context import RUN_SCOPE, Frame
 from ..capture.copies import clone
 from ..capture.fingerprint import fingerprint
 from ..capture.recording import observe
+from ..capture.redaction import merged
 from ..capture.resources import Unfillable
 from ..capture.restore import restore
 from ..capture.unavailable import guarded
@@ -48,7 +49,8 @@ class Attempt:
         if self.outer.silent:  # a gate is recorded wherever it is called from
             self.outer = Frame(self.id, scope=None)
         self.scope = scope.current.get()
-        self.known = list(self.outer.secrets)
+        self._known = list(self.outer.secrets)
+        self._learned: list[str] = []
         self.arguments = clone(arguments, everything=False)
         self.args = capture(self.arguments, self.known, arguments=True)
         self.args_digest = fingerprint((gate.name, self.arguments))
@@ -70,11 +72,18 @@ class Attempt:
         self.before: Moment = {}
         self.read_at = self.started_at
 
+    @property
+    def known(self) -> list[str]:
+        """The secrets met by this call, and by the calls made inside it so far."""
+        if self._learned:
+            self._known = merged(self._known, self._learned)
+        return self._known
+
     def _fill(self) -> None:
         reads = {alias: t.fill(self.arguments, self.known) for alias, t in self.gate.reads.items()}
         writes = [template.fill(self.arguments, self.known) for template in self.gate.writes]
         if self.gate.key:
-            key, self.key = self.gate.key.fill(self.arguments, self.known)
+            key, self.key = self.gate.key.identity(self.arguments), self.gate.key.fill(self.arguments, self.known)[1]
             self.key_digest = sha256(key.encode(errors="surrogatepass")).hexdigest()
             self.leases[f"key:{key}"] = f"the key {self.key}"
         self.reads = {alias: stored for alias, (_, stored) in reads.items()}
@@ -84,7 +93,7 @@ class Attempt:
             self.leases[scope.on_resource(name)] = self.leases[scope.on_resource(stored)] = stored
 
     def frame(self, read_scope: str | None) -> Frame:
-        return Frame(self.outer.run, self.outer.agent, self.id, read_scope, tuple(self.known))
+        return Frame(self.outer.run, self.outer.agent, self.id, read_scope, tuple(self.known), False, self._learned)
 
     def question(self) -> protocol.Lookup:
         scopes = [RUN_SCOPE, *self.scope.enclosing]

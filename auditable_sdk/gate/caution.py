@@ -8,7 +8,7 @@ from .changes import differences, plain, value_at
 from .planning import Planner, is_rejected
 from .recorded import Moment, Recorded
 from .verdicts import Answer, ask
-from .world import NeedsPerson, gate_of, rewound
+from .world import NeedsPerson, NotYet, gate_of, rewound
 
 _UNCERTAIN = "running", "in_doubt", "compensating", "compensation_failed"
 
@@ -51,6 +51,10 @@ async def check(planner: Planner, recorded: Recorded, unsettled: Sequence[Record
         return
     resources = set(recorded.reads.values())
     nearby = [other for other in unsettled if resources.intersection(other.writes)]
+    # If those refunds did not happen, their payments are still the ones to reverse, and this one may be innocent.
+    failed = [other for other in nearby if other.stored.status == "compensation_failed"]
+    if failed and await planner.would_stand_without(recorded, failed[::-1]):
+        raise NotYet(f"it stands or falls with the failed compensation of {failed[0].id}")
     for other in nearby:
         if other.stored.status in _UNCERTAIN:
             raise NeedsPerson(f"{other.stored.gate} ({other.id}) is in the way, and is {other.stored.status}")

@@ -1,9 +1,9 @@
 """Carry out an allowed action: the intent is durable before the function runs, and the outcome before it returns."""
 
 import contextlib
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import CoroutineType
 from typing import Any
 
 from auditable_ledger import faults
@@ -68,7 +68,7 @@ class Effect:
                 result = self._function()
                 if self._gate.target.shape == "coroutine":
                     result = await self._runner.wait(result)
-                if inspect.iscoroutine(result) and not self._gate.shadow:
+                if type(result) is CoroutineType and not self._gate.shadow:
                     result.close()
                     raise TypeError(
                         f"{self._gate.name} returned a coroutine, whose effect would happen outside the gate. "

@@ -20,7 +20,7 @@ from .recorded import Recorded, load
 from .results import Results
 from .runner import Runner
 from .verdicts import joined
-from .world import Live, NeedsPerson, Obstacle, Outage
+from .world import Live, NeedsPerson, NotYet, Obstacle, Outage
 
 
 @dataclass
@@ -112,6 +112,9 @@ class Reverser:
                 raise NeedsPerson(f"this sweep has reached max_compensations={self.cap}")
         except NeedsPerson as obstacle:
             await self._ask_a_person(planner, recorded, joined(ruling.reason, f"not reversed, since {obstacle}"))
+            return True
+        except NotYet as obstacle:
+            self.results.add(recorded.stored, Verdict.HUMAN_REVIEW, str(obstacle))
             return True
         except Outage as outage:
             self.results.trouble(recorded.stored, str(outage))

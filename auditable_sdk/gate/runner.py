@@ -6,10 +6,10 @@ runner never suspends, so such a coroutine runs to its end with no event loop.
 
 import asyncio
 import contextvars
-import inspect
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any, TypeVar
 
 from .action import Notice
@@ -28,11 +28,12 @@ class Runner:
 
     async def call(self, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = callback(*args, **kwargs)
-        if inspect.isasyncgen(result):
-            result = _listed(result)
-        elif inspect.isgenerator(result):
+        cls = type(result)  # not isinstance, which would run the value's own code
+        if cls is GeneratorType:
             return list(result)
-        return await self.wait(result) if inspect.isawaitable(result) else result
+        if cls is AsyncGeneratorType:
+            return await self.wait(_listed(result))
+        return await self.wait(result) if hasattr(cls, "__await__") else result
 
     async def wait(self, awaitable: Awaitable[Any]) -> Any:
         self._loop = self._loop or asyncio.Runner(loop_factory=asyncio.new_event_loop)

@@ -25,6 +25,10 @@ class NeedsPerson(Obstacle):
     """Trying again would not help, so a review opens."""
 
 
+class NotYet(Obstacle):
+    """A person has already been asked what this hangs on. The next sweep looks again."""
+
+
 class Outage(Obstacle):
     """A source or callback is down, missing or faulty. It is reported, and the next sweep tries again."""
 

@@ -179,7 +179,6 @@ def test_other_mistakes_fail_at_decoration():
 
     mistakes = {
         "needs the resource": lambda: audit.source(rows),
-        "a generator is not a state": lambda: audit.source("rows/{team}")(rows),
         "'region' is not in": lambda: audit.source("a/{team}")(lambda team, region: 1),
         "give a list of resources": lambda: audit.tool(reads={"a": "a/{team}"})(rows),
         "not on 'type'": lambda: audit.tool(Order),

@@ -216,3 +216,15 @@ def test_cancelling_at_any_moment_leaves_a_true_status_and_no_lease(ledger):
     assert asyncio.run(main()) > 0
     assert set(statuses()) <= {"committed", "failed"}
     assert column("select json_extract(args, '$.n') from actions where status = 'committed' order by seq") == sent
+
+
+def test_an_amount_in_a_key_is_the_same_key_however_it_prints(ledger):
+    sent = []
+    send = audit.gate(policy=allow, key="send/{amount}")(lambda amount: sent.append(amount))
+    for amount in "2080.00", "2080", "2.08E+3", "208", "20.80":
+        send(Decimal(amount))
+    for amount in 2080, 2080.0, 20.8:
+        pytest.raises(audit.KeyConflict, send, amount)
+    assert (
+        column("select key from actions order by seq") == ["send/2080.00", "send/208", "send/20.80"] and len(sent) == 3
+    )

@@ -304,3 +304,40 @@ def test_a_watched_gate_is_a_function_or_a_bound_method(ledger):
         audit.gate(policy=allow, watch="1d")(Shop.sell)
     assert audit.gate(policy=allow, watch="1d")(Shop().sell)(2) == 2
     assert column("select args from actions") == ['{"n":2}']
+
+
+def test_a_generator_source_gives_the_list_of_its_items(ledger):
+    rows = [1, 2]
+
+    @audit.source("rows")
+    def plain():
+        yield from rows
+
+    @audit.source("later")
+    async def later():
+        for row in rows:
+            yield row
+
+    def policy(state, action):
+        return state == {"a": [1, 2], "b": [1, 2]}, "rows"
+
+    act = audit.gate(policy=policy, reads={"a": "rows", "b": "later"})(lambda: "done")
+    with audit.run():
+        assert list(plain()) == [1, 2] and act() == "done"
+        rows[0] = 9
+        next(plain())
+        with pytest.raises(audit.ActionBlocked, match="rows: 0 was 1, is 9"):
+            act()
+
+
+def test_a_value_that_raises_at_any_touch_passes_through_a_gate(ledger):
+    touchy = type("Touchy", (), {"__getattribute__": lambda *_: 1 / 0})()
+    audit.source("thing")(lambda: touchy)
+    assert audit.gate(policy=allow, reads={"thing": "thing"})(lambda: touchy)() is touchy
+    assert statuses() == ["committed"]
+
+
+def test_a_secret_seen_only_by_a_tool_inside_a_gate_is_masked_in_the_gates_result(ledger):
+    charge = audit.tool(lambda api_key: f"charged with {api_key}")
+    assert audit.gate(policy=allow)(lambda: charge("plain-old-value"))() == "charged with plain-old-value"
+    assert column("select result from actions") == ['"charged with [redacted]"']

@@ -158,7 +158,7 @@ def test_a_sweep_runs_an_async_gate_but_never_one_whose_arguments_were_redacted(
     for password in None, "correct horse":
         held = pytest.raises(audit.ReviewRequired, asyncio.run, send(Decimal("1.50"), password=password))
         audit.approve(held.value.action_id, by="dana")
-    ran, left = audit.sweep(run_approved=True)
+    left, ran = audit.sweep(run_approved=True)
     assert sent == [(Decimal("1.50"), None)] and ran.status == "committed"
     assert left.status == "approved" and "the agent must make the call again" in left.error
     asyncio.run(send(Decimal("1.50"), password="correct horse"))
