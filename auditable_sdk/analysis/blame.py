@@ -66,7 +66,8 @@ class _Graph:
     def step(self, step_id: str) -> dict[str, Any] | None:
         sql = """SELECT s.step_id, s.run_id, s.started_at, s.kind, s.name, s.parent_id, a.action_id, a.key, a.cost,
                 coalesce(a.status, s.status) AS status
-            FROM step_rows AS s LEFT JOIN actions AS a USING (step_id) WHERE s.step_id = ?"""
+            FROM step_rows AS s LEFT JOIN actions AS a ON a.action_id = s.action_id AND a.step_id = s.step_id
+            WHERE s.step_id = ?"""
         return next(iter(list(self._query(sql, [step_id]))), None)
 
     def followers(self, step: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -9,7 +9,6 @@ What it leaves out becomes a placeholder, marked `lost`.
 
 import contextlib
 import types
-from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Raw
@@ -23,7 +22,6 @@ from .walk import MAX_CHARACTERS, MAX_ITEMS, MAX_TEXT, SECRET_OVERHANG, Walk, es
 
 _PLAIN_ITEMS = 2000
 _PLAIN_DEPTH = 16
-_ONLY_TEXT = frozenset([str])
 _PRINTABLE = str, bytes, int, float, type(None)
 
 # The secrets that the latest exceptions quoted, by the exception's id, for the gates, steps and
@@ -32,32 +30,38 @@ _failures: dict[int, list[str]] = {}
 _FAILURES_KEPT = 256
 
 
-def _room_after(values: Iterable[Any], texts: list[str], plain_keys: set[str], room: int, depth: int) -> int:
-    """Most values are small and plain JSON already, and need no walk. Negative for any other.
+def _texts_if_plain(value: Any, plain_keys: set[str]) -> list[str] | None:
+    """Most values are small and plain JSON already, and need no walk. None for any other.
 
     This is the hot path of an observed call. It gathers the strings, to be searched for secrets all at once.
     """
-    for value in values:
-        cls = type(value)
-        if cls is str:
-            texts.append(value)
-        elif cls is dict or cls is list:
-            room -= len(value)
-            if room < 0 or depth > _PLAIN_DEPTH:
-                return -1
-            if cls is dict:
-                if not (_ONLY_TEXT.issuperset(map(type, value)) and plain_keys.issuperset(value)):
-                    return -1
-                value = value.values()
-            room = _room_after(value, texts, plain_keys, room, depth + 1)
-            if room < 0:
-                return -1
-        elif cls is int:
-            if value.bit_length() > 63:
-                return -1
-        elif not (value is None or cls is bool or (cls is float and value - value == 0)):
-            return -1
-    return room
+    texts, level, room, depth = [], [value], _PLAIN_ITEMS, 0
+    while level:
+        deeper: list[Any] = []
+        for item in level:
+            cls = type(item)
+            if cls is str:
+                texts.append(item)
+            elif cls is dict:
+                if (room := room - len(item)) < 0:
+                    return None
+                for key in item:
+                    if type(key) is not str or key not in plain_keys:
+                        return None
+                deeper += item.values()
+            elif cls is list:
+                if (room := room - len(item)) < 0:
+                    return None
+                deeper += item
+            elif cls is int:
+                if item.bit_length() > 63:
+                    return None
+            elif not (item is None or cls is bool or (cls is float and item - item == 0)):
+                return None
+        level, depth = deeper, depth + 1
+        if depth > _PLAIN_DEPTH:
+            return None
+    return texts
 
 
 def capture(value: Any, known: list[str], *, arguments: bool = False) -> Value:
@@ -65,13 +69,12 @@ def capture(value: Any, known: list[str], *, arguments: bool = False) -> Value:
     redactor = settings.redactor
     if not known:
         try:
-            texts: list[str] = []
             plain, marks, room = value, [], MAX_CHARACTERS
-            if _room_after((value,), texts, redactor.plain_keys, _PLAIN_ITEMS, 0) < 0:
+            if (texts := _texts_if_plain(value, redactor.plain_keys)) is None:
                 walk = Walk(redactor, known, False)
                 plain, marks, texts = walk.value(value), walk.marks, walk.texts
                 room = walk.characters if walk.items > MAX_ITEMS // 2 and not known else -1
-            if sum(map(len, texts)) < room and not (texts and redactor.suspects(texts)):
+            if (sum(map(len, texts)) < room and not redactor.suspects(texts)) if texts else room > 0:
                 return Value(Raw(encode(plain)), marks)
         except Exception:
             pass  # a secret's name, a lone surrogate, another thread's edit: all are the careful walk's job

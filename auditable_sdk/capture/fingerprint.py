@@ -43,7 +43,9 @@ def fingerprint(value: Any) -> str:
     while stack:
         node, tag, children, parts = stack[-1]
         for child in children:
-            if (short := _short(child)) is not None:
+            if type(child) is str and len(child) <= _SHORT and child.isascii():  # as below, without the calls
+                parts.append(f"{len(child) + 1}:s{child}".encode())
+            elif (short := _short(child)) is not None:
                 parts.append(b"%d:%b" % (len(short), short))
             elif id(child) in done:
                 parts.append(done[id(child)][0])

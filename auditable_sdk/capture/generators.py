@@ -49,7 +49,7 @@ class _Life:
         if self._cut:
             self._items.append(Raw(encode(CUT)))
             self._marks.append([[], "lost", "cut"])
-        self._call.end(Value(Raw(encode(self._items)), self._marks), error)
+        self._call.end(error, result=Value(Raw(encode(self._items)), self._marks))
 
 
 def follow(inner: Generator[Any, Any, Any], call: Call) -> Generator[Any, Any, Any]:

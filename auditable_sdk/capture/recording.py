@@ -17,6 +17,8 @@ from .wrapping import Args, Kwargs, Target
 
 log = logging.getLogger("auditable")
 
+_NOTHING = object()
+
 
 def status_after(error: BaseException | None) -> str:
     if error is None:
@@ -86,40 +88,34 @@ class Call:
             self.known = merged(self.known, learned)
         return self.known
 
-    def returned(self, value: Any) -> None:
+    def end(self, error: BaseException | None, returned: Any = _NOTHING, result: Value | None = None) -> None:
+        """Give what the function `returned`, or a `result` that is already captured."""
         try:
-            result = capture(value, self.secrets() if self.frame.learned else self.known)
-        except Exception as error:
-            report_loss(error)
-        else:
-            self.end(result, None)
-
-    def end(self, result: Value | None, error: BaseException | None) -> None:
-        try:
-            self._end(result, error)
+            outer, args, step_id, now = self.outer, self.args, self.id, clock.now()
+            if returned is not _NOTHING:
+                result = capture(returned, self.secrets() if self.frame.learned else self.known)
+            detail, counts = None, False
+            if self.resources or error is not None or (args and args.marks) or (result and result.marks):
+                detail = self._detail(result, error, now)
+                counts = any(touch.scope for touch in detail.touches)
+            status = "ok" if error is None else status_after(error)
+            step = Step(step_id, status, self.tool.name, self.started_at, outer.step)
+            body = Body("step", step_id, now, outer.run, outer.agent, step)
+            entry = Entry(body, detail, args.json if args else ABSENT, result.json if result else ABSENT)
+            settings.client().observe(entry, run_tag(outer.run) if counts else UNTAGGED)
         except Exception as failure:
             report_loss(failure)
 
-    def _end(self, result: Value | None, error: BaseException | None) -> None:
-        outer, args, now = self.outer, self.args, clock.now()
-        detail = Detail()
-        if args:
-            detail.args_marks = args.marks
-        if result:
-            detail.result_marks = result.marks
+    def _detail(self, result: Value | None, error: BaseException | None, now: str) -> Detail:
+        detail = Detail(args_marks=self.args.marks if self.args else [], result_marks=result.marks if result else [])
         if error is not None:
             detail.error = describe(error, self.secrets())
-        counts = False
         for resource, mode in self.resources:
             if mode == "write":  # even after an error, which is no proof that nothing was written
                 detail.touches.append(Touch(self.id, resource, mode, "declared", now))
             elif error is None:
-                counts = True
                 grade: Any = "observed" if self.tool.is_source else "declared"
-                detail.touches.append(Touch(self.id, resource, mode, grade, self.started_at, outer.scope))
+                detail.touches.append(Touch(self.id, resource, mode, grade, self.started_at, self.outer.scope))
             else:
                 detail.touches.append(Touch(self.id, resource, mode, "declared", self.started_at))
-        step = Step(self.id, status_after(error), self.tool.name, self.started_at, outer.step)
-        body = Body("step", self.id, now, outer.run, outer.agent, step)
-        entry = Entry(body, detail, args.json if args else ABSENT, result.json if result else ABSENT)
-        observe(entry, for_gates=counts)
+        return detail

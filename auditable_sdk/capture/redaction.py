@@ -98,13 +98,13 @@ class Redactor:
 
     def suspects(self, texts: Sequence[str]) -> bool:
         """A fast test that is True whenever `scrub` would change one of the texts."""
-        data = "\n".join(texts).encode(errors="surrogatepass")
+        data = "\n".join(texts).encode("utf-8", "surrogatepass")
         if _COLON in data or _EQUALS in data:
             if self._reversed_assignment.search(data.translate(_LOWER_WITH_COLONS)[::-1]):
                 return True
             if _AT in data and b"://" in data:
                 return True
-        if b"earer " in data or (_DASH in data and b"-----BEGIN " in data):
+        if data.find(b"earer") >= 0 or (_DASH in data and b"-----BEGIN " in data):
             return True
         runs = data.translate(_TOKEN_CHARACTERS)
         start = runs.find(_RUN)

@@ -26,6 +26,7 @@ from .walk import SECRET_OVERHANG, escaped
 MAX_NAME = 2048
 
 _MOST_PARTS = 1000
+_BARE = frozenset([str, int])
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6}")
 _FIELD = re.compile(r"(\w+)((?:\.\w+|\[[^\[\]]+\])*)")
 _ACCESS = re.compile(r"\.(\w+)|\[([^\[\]]+)\]")
@@ -68,8 +69,8 @@ class Field(NamedTuple):
         return required(value)
 
     def spelled(self, value: Any) -> str:
-        if type(value) is str:
-            return value
+        if type(value) is str or (type(value) is int and value.bit_length() < 1000):
+            return str(value)
         try:
             if isinstance(value, enum.Enum):
                 value = value.value
@@ -135,6 +136,7 @@ class Template:
             self.fields.append(Field.parse(field, parameters, where))
             self.literals.append("")
         self.shape = tuple(self.literals)
+        self._names = {name for field in self.fields for name in field.names}
         separators = [literal[0] if "/" not in literal else "" for literal in self.literals[1:-1]]
         self._reserved = ["%/" + separator for separator in (*separators, "")][: len(self.fields)]
 
@@ -161,6 +163,9 @@ class Template:
         values = self.values(arguments)
         texts = [field.spelled(value) for field, value in zip(self.fields, values, strict=True)]
         name, redactor = self._joined(texts), settings.redactor
+        ordinary = not known and redactor.plain_keys.issuperset(self._names) and _BARE.issuperset(map(type, values))
+        if ordinary and len(name) <= MAX_NAME and name.isascii() and not redactor.suspects([name, *texts]):
+            return name, name
         for index, (field, value) in enumerate(zip(self.fields, values, strict=True)):
             boxed = type(value) is not str and kinds.is_secret_box(type(value))
             named = not redactor.plain_keys.issuperset(field.names) and any(map(redactor.is_secret_name, field.names))

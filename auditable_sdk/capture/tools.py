@@ -24,13 +24,13 @@ def _recorded(function: F, spec: Tool) -> F:
         try:
             result = wrapped(*args, **kwargs)
         except BaseException as error:
-            call.end(None, error)
+            call.end(error)
             raise
         finally:
             current.set(outer)
         if type(result) is CoroutineType:  # an async function, behind a decorator that hides it
             return awaited(lambda: result, None, (), {}, call)
-        call.returned(result)
+        call.end(None, result)
         return result
 
     async def awaited(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs, begun: Call | None = None) -> Any:
@@ -42,13 +42,13 @@ def _recorded(function: F, spec: Tool) -> F:
         try:
             result = await wrapped(*args, **kwargs)
         except BaseException as error:
-            call.end(None, error)
+            call.end(error)
             raise
         finally:
             # The collector closes an abandoned coroutine in whatever context happens to be running.
             if current.get() is call.frame:
                 current.set(outer)
-        call.returned(result)
+        call.end(None, result)
         return result
 
     def generator(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:

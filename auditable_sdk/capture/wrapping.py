@@ -100,6 +100,8 @@ class Target:
         With `strict`, a call that does not fit raises TypeError. Otherwise the function is left to say so.
         """
         binder = self._whole
+        if len(args) == binder.all_by_position and not kwargs and instance is None and not self.is_method:
+            return dict(zip(binder.positional, args))  # noqa: B905, since `strict=` would double the cost
         if self._may_bind and instance is not None:
             binder = self._bound
         elif self.is_method:
@@ -150,15 +152,13 @@ class _Binder:
         self.signature = inspect.Signature(parameters)
         self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._simple = all(p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters)
+        self.all_by_position = len(parameters) if len(parameters) == len(self.positional) else None
         self._names = {p.name for p in parameters}
         self._defaults = [(p.name, p.default) for p in parameters if p.default is not p.empty]
 
     def bind(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
         if self._simple:
-            # `strict=` would cost more than the rest of this method.
             named = dict(zip(self.positional, args))  # noqa: B905
-            if not kwargs and len(args) == len(named) == len(self._names):
-                return named
             named.update(kwargs)
             if len(named) == len(args) + len(kwargs):
                 for name, default in self._defaults:

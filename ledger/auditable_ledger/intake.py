@@ -24,6 +24,7 @@ log = logging.getLogger("auditable")
 class Segment:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._name = str(path)
         self.done = 0  # every frame before this offset is committed
         self.whole = 0  # frames up to this offset are known to be complete
         self.size = 0
@@ -32,7 +33,7 @@ class Segment:
     def scan(self) -> None:
         """Find the frames that arrived since the last scan."""
         try:
-            if os.stat(self.path).st_size == self.size:
+            if os.stat(self._name).st_size == self.size:
                 return
             with open(self.path, "rb") as file:
                 file.seek(self.whole)

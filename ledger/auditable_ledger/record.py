@@ -194,11 +194,11 @@ decode_states = msgspec.json.Decoder(dict[str, dict[str, Value]]).decode
 
 
 def payload_of(entry: Entry, salt: str) -> Payload | None:
-    if entry.detail is None:
+    if entry.detail is None and not (entry.args or entry.result or entry.states):
         return None
     return Payload(
         salt,
-        encode(entry.detail).decode(),
+        "{}" if entry.detail is None else encode(entry.detail).decode(),
         str(entry.args, "utf-8") or None,
         str(entry.result, "utf-8") or None,
         str(entry.states, "utf-8") or None,

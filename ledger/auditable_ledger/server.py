@@ -205,7 +205,7 @@ class Server:
     def _dispatch(self, peer: Peer, request: protocol.Request) -> None:
         ask = protocol.decode_operation(request.operation)
         now = time.monotonic()
-        if isinstance(ask, protocol.Stop | protocol.Report):
+        if type(ask) in (protocol.Stop, protocol.Report):
             self._stopping = self._stopping or isinstance(ask, protocol.Stop)
             self._reply(peer, Reply("ok", Raw(encode(self._status()))))
             return

@@ -122,6 +122,8 @@ def _change(db: sqlite3.Connection, record: Record, change: Change, detail: Deta
         new["watch_until"] = clock.after(at, watch) if watch else None
         if body.kind == "outcome":
             new |= {"result": result, "outcome_seq": record.seq}
+    if change.status in ("blocked", "failed"):
+        new["key_digest"] = None
     if change.status == "approved":
         new |= {"approved_by": change.by, "approved_until": clock.after(at, approval_ttl or 0)}
     if change.status == status == "committed" and change.review in ("approved", "rejected"):

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ..protocol import Quarantine, Seen, StoredAction, Summary
 from ..record import Decision, Payload, decode_detail, encode
-from .schema import HELD, HOLDS_KEY, WAITING
+from .schema import HELD, WAITING
 from .sqlite import Store
 
 
@@ -38,7 +38,7 @@ def under_way(store: Store) -> dict[str, Standing]:
 
 
 def owner_of_key(store: Store, key_digest: str) -> str | None:
-    sql = f"SELECT action_id FROM actions WHERE key_digest = ? AND {HOLDS_KEY}"
+    sql = "SELECT action_id FROM actions WHERE key_digest = ?"
     row = store.db.execute(sql, (key_digest,)).fetchone()
     return row[0] if row else None
 
@@ -124,9 +124,10 @@ def writers(store: Store, resources: list[str], since: int) -> list[Summary]:
     return _summaries(
         store,
         f"""{_SUMMARY} FROM actions AS a
-        WHERE step_id IN (
-            SELECT t.step_id FROM json_each(?1) AS j
+        WHERE action_id IN (
+            SELECT s.action_id FROM json_each(?1) AS j
             CROSS JOIN touches AS t ON t.resource = j.value AND t.mode = 'write'
+            CROSS JOIN step_rows AS s ON s.step_id = t.step_id
         ) AND (
             intent_seq >= ?2 OR compensation_seq >= ?2 OR status NOT IN ('committed', 'compensated')
         )""",

@@ -41,7 +41,6 @@ DERIVED_ORDER = {
     "tree": "level, position",
 }
 
-HOLDS_KEY = "status NOT IN ('blocked', 'failed')"
 HELD = "status IN ('pending_review', 'approved')"
 WAITING = "status IN ('running', 'in_doubt', 'compensating', 'compensation_failed', 'approved')"
 
@@ -119,7 +118,7 @@ TABLES = {
     approved_until TEXT,
     watch REAL,
     approval_ttl REAL,
-    key_digest TEXT,
+    key_digest TEXT, -- null once the key is free again
     args_digest TEXT,
     state_digest TEXT,
     holder TEXT,
@@ -156,9 +155,8 @@ INDEXES = {
     "decisions": "CREATE INDEX decisions ON step_rows (run_id, started_at) WHERE kind = 'decision'",
     "touches_by_resource": "CREATE INDEX touches_by_resource ON touches (resource, mode, at)",
     "snapshots": "CREATE INDEX snapshots ON touches (run_id, resource, grade, at) WHERE scope IS NOT NULL",
-    "actions_by_step": "CREATE INDEX actions_by_step ON actions (step_id)",
     "actions_by_run": "CREATE INDEX actions_by_run ON actions (run_id)",
-    "keys": f"CREATE UNIQUE INDEX keys ON actions (key_digest) WHERE key_digest IS NOT NULL AND {HOLDS_KEY}",
+    "keys": "CREATE UNIQUE INDEX keys ON actions (key_digest) WHERE key_digest IS NOT NULL",
     "held": f"CREATE INDEX held ON actions (args_digest) WHERE {HELD}",
     "waiting": f"CREATE INDEX waiting ON actions (status) WHERE {WAITING}",
     "watched": "CREATE INDEX watched ON actions (watch_until) WHERE watch_until IS NOT NULL",
