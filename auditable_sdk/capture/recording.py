@@ -18,6 +18,7 @@ from .wrapping import Args, Kwargs, Target
 log = logging.getLogger("auditable")
 
 _NOTHING = object()
+_OUTSIDE = Frame("")  # a call made outside any run is a run of its own
 
 
 def status_after(error: BaseException | None) -> str:
@@ -66,8 +67,8 @@ class Call:
         self.tool = tool
         self.id = clock.new_id()
         self.started_at = clock.now()
-        self.outer = outer = outer or Frame(self.id)
-        self.known = known = list(outer.secrets)
+        self.outer = outer = outer or _OUTSIDE
+        self.known = known = [*outer.secrets]
         self.resources: list[tuple[str, Any]] = []
         self.args: Value | None = None
         try:
@@ -80,7 +81,7 @@ class Call:
                     log.warning("%s is recorded without %s: %s.", tool.name, template.text, error)
         except Exception as error:
             report_loss(error)
-        self.frame = Frame(outer.run, outer.agent, self.id, outer.scope, tuple(known), False, [])
+        self.frame = Frame(outer.run or self.id, outer.agent, self.id, outer.scope, tuple(known), False, [])
 
     def secrets(self) -> list[str]:
         """Those of this call, and of the calls made inside it so far."""
@@ -100,9 +101,9 @@ class Call:
                 counts = any(touch.scope for touch in detail.touches)
             status = "ok" if error is None else status_after(error)
             step = Step(step_id, status, self.tool.name, self.started_at, outer.step)
-            body = Body("step", step_id, now, outer.run, outer.agent, step)
+            body = Body("step", step_id, now, self.frame.run, outer.agent, step)
             entry = Entry(body, detail, args.json if args else ABSENT, result.json if result else ABSENT)
-            settings.client().observe(entry, run_tag(outer.run) if counts else UNTAGGED)
+            settings.client().observe(entry, run_tag(self.frame.run) if counts else UNTAGGED)
         except Exception as failure:
             report_loss(failure)
 

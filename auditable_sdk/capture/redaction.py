@@ -20,14 +20,14 @@ FIELDS = (
 )
 _QUERY_FIELDS = "key", "sig", "signature"  # secrets only in a URL's query
 
-# Each of these starts with a run of at least _RUN letters, digits, dashes and underscores.
+# Each of these starts with a run of at least 16 letters, digits, dashes and underscores.
 _TOKENS = r"""(?<![A-Za-z0-9])(?:
     sk-[\w-]{16,} | [sr]k_(?:live|test)_[\w-]{8,} | whsec_\w{16,} | AKIA[0-9A-Z]{16}
     | ASIA[0-9A-Z]{16}(?![0-9A-Za-z])
     | gh[pousr]_\w{20,} | github_pat_\w{20,} | glpat-[\w-]{20,} | xox[abeprs]-[\w-]{11,}
     | AIza[\w-]{30,} | (?:hf|npm|gsk)_[A-Za-z0-9]{30,} | (?<![_-])eyJ[\w-]{13,}+\.[\w-]++\.[\w-]*+
 )"""
-_RUN = b"a" * 16
+_RUN = b" " + b"a" * 16
 _TOKEN_TEXT = re.compile(_TOKENS, re.VERBOSE | re.ASCII)
 _TOKEN_BYTES = re.compile(_TOKENS.encode(), re.VERBOSE)
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----.*?(?:-----END[A-Z ]*-----|\Z)", re.S)
@@ -106,16 +106,15 @@ class Redactor:
                 return True
         if data.find(b"earer") >= 0 or (_DASH in data and b"-----BEGIN " in data):
             return True
-        runs = data.translate(_TOKEN_CHARACTERS)
-        start = runs.find(_RUN)
-        while start >= 0:
-            end = runs.find(b" ", start)
-            run = data[start:end] if end >= 0 else data[start:]
+        # Backwards, the search can skip ahead on the space, and takes a third of the time.
+        runs, start = b" " + data.translate(_TOKEN_CHARACTERS), len(data) + 1
+        while (start := runs.rfind(_RUN, 0, start)) >= 0:
+            end = runs.find(b" ", start + 1)
+            run = data[start : end - 1] if end >= 0 else data[start:]
             if run.startswith(b"eyJ"):
                 return True
             if _TOKEN_BYTES.search(run) if _DASH in run or _UNDERSCORE in run else _TOKEN_BYTES.match(run):
                 return True
-            start = runs.find(_RUN, end) if end >= 0 else -1
         return bool(self._patterns) and any(p.search(text) for p in self._patterns for text in texts)
 
     def scrub(self, text: str, known: list[str], mask: Callable[[str], str] = lambda _: REDACTED) -> str:

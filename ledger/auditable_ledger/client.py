@@ -21,7 +21,7 @@ from .directory import Directory
 from .errors import Busy, Conflict, Unavailable
 from .leases import leases_of
 from .record import RECORD_BYTES, Entry, encode
-from .spool import UNTAGGED, URGENT, Spool, frame
+from .spool import UNTAGGED, URGENT, Spool
 
 T = TypeVar("T")
 
@@ -58,11 +58,11 @@ class Client:
         self._unconfirmed = True
         now = time.monotonic()
         if now < self._next_probe:
-            self._spool.append(frame(entry, tag))
+            self._spool.append(entry, tag)
             return
         self._next_probe = now + PROBE_EVERY
         self._spool.check()
-        self._spool.append(frame(entry, tag))
+        self._spool.append(entry, tag)
         self._wake()
 
     def _wake(self) -> None:
@@ -96,7 +96,7 @@ class Client:
         self._unconfirmed = True
         try:
             self._spool.check()
-            self._spool.append(frame(entry, URGENT))
+            self._spool.append(entry, URGENT)
             self._spool.sync()
         except OSError as error:
             raise Unavailable(f"neither the ledger nor {self.directory.spool} can be written: {error}") from None

@@ -10,10 +10,11 @@ the environment, so the sidecar and other child processes move with it.
 import itertools
 import os
 import time
-from datetime import UTC, datetime
+from datetime import datetime, timedelta
 
 OFFSET_VARIABLE = "AUDITABLE_TEST_CLOCK"
-_LAST_SECOND = 253402300799  # the end of the year 9999
+START_OF_TIME = "0001-01-01T00:00:00.000000Z"
+END_OF_TIME = "9999-12-31T23:59:59.999999Z"
 
 _offset_file = os.environ.get(OFFSET_VARIABLE)
 _latest = 0
@@ -53,8 +54,11 @@ def seconds_between(earlier: str, later: str) -> float:
 
 
 def after(timestamp: str, seconds: float) -> str:
-    moment = min(datetime.fromisoformat(timestamp).timestamp() + seconds, _LAST_SECOND)
-    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    try:
+        moment = datetime.fromisoformat(timestamp[:-1]) + timedelta(seconds=seconds)
+    except OverflowError:
+        return END_OF_TIME if seconds > 0 else START_OF_TIME
+    return moment.isoformat(timespec="microseconds") + "Z"
 
 
 def _new_series() -> None:

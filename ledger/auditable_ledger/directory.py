@@ -38,7 +38,7 @@ class Directory:
 
     def segments(self) -> list[str]:
         try:
-            return sorted(name for name in os.listdir(self.spool) if name.endswith(SPOOL_SUFFIX))
+            return sorted([name for name in os.listdir(self.spool) if name.endswith(SPOOL_SUFFIX)])
         except OSError:
             return []
 

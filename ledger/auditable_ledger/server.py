@@ -25,7 +25,7 @@ from .record import RECORD_BYTES, encode
 from .service import Service
 from .spool import URGENT, run_tag
 
-POLL = 0.025
+POLL = 0.1
 TIDY_EVERY = 0.2
 HEARTBEAT = 0.2
 RETRY_AFTER = 1.0

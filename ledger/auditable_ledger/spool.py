@@ -33,11 +33,6 @@ def run_tag(run: str) -> int:
     return crc32(run.encode()) % 65534 + 2
 
 
-def frame(entry: Entry, tag: int = UNTAGGED) -> bytes:
-    data = encode(entry)
-    return FRAME.pack(len(data), crc32(data), tag) + data
-
-
 def gap(cause: str, **facts: object) -> Entry:
     return Entry(Body("gap", clock.new_id(), clock.now(), facts={"cause": cause, **facts}))
 
@@ -59,11 +54,13 @@ class Spool:
         self._draining = False
         self._error: OSError | None = None
 
-    def append(self, data: bytes) -> None:
-        """Never raises. What cannot be written waits in memory; what does not fit there is counted."""
+    def append(self, entry: Entry, tag: int = UNTAGGED) -> None:
+        """What cannot be written waits in memory, and what does not fit there is counted."""
+        data = encode(entry)
+        data = FRAME.pack(len(data), crc32(data), tag) + data
         with self._lock:
             descriptor = self._descriptor
-            if descriptor is not None and self._size <= SEGMENT_BYTES and not (self._waiting or self._lost):
+            if descriptor is not None and self._size <= SEGMENT_BYTES and not self._waiting:
                 try:
                     written = os.write(descriptor, data)
                 except OSError:
@@ -94,7 +91,7 @@ class Spool:
         with self._lock:
             if self._descriptor is not None and os.fstat(self._descriptor).st_nlink == 0:
                 self._close()
-                self.append(frame(gap("a spool file was deleted while its process was writing to it")))
+                self.append(gap("a spool file was deleted while its process was writing to it"))
             self._drain()
             return self._error
 
@@ -114,9 +111,9 @@ class Spool:
             while self._waiting:
                 self._write(self._waiting[0])
                 self._waiting_bytes -= len(self._waiting.popleft())
-            if self._lost:
-                self._write(frame(gap("the spool could not be written", records=self._lost)))
-                self._lost = 0
+                if self._lost and not self._waiting:
+                    lost, self._lost = self._lost, 0
+                    self.append(gap("the spool could not be written", records=lost))
             self._error = None
         except OSError as error:
             if self._error is None:

@@ -34,6 +34,7 @@ class Writer:
         self.directory = directory
         self.store = Store.for_writing(directory)
         self._outside: int | None = None
+        self._path = str(directory.database)
         try:
             self._inode = directory.database.stat().st_ino
             new = self.store.head()[0] == 0 and not directory.checkpoint.exists()
@@ -101,7 +102,7 @@ class Writer:
 
     def is_replaced(self) -> bool:
         try:
-            return os.stat(self.directory.database).st_ino != self._inode
+            return os.stat(self._path).st_ino != self._inode
         except FileNotFoundError:
             return True
 

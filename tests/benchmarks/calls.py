@@ -9,11 +9,11 @@ from pathlib import Path
 
 from report import heading, ratio, stop_ledger
 
-# Subject, label, calls a round.
+# Subject, label, calls a round. Rounds are long enough for background work to be going on beside the calls.
 SUBJECTS = [
-    ("observed", "observed call", 2000),
-    ("otel_span", "OpenTelemetry span, batch processor", 2000),
-    ("auditable_file", "auditable 0.3.0, FileSink", 500),
+    ("observed", "observed call", 10_000),
+    ("otel_span", "OpenTelemetry span, batch processor", 10_000),
+    ("auditable_file", "auditable 0.3.0, FileSink", 1000),
     ("gated", "gated call: policy and key", 200),
     ("gated_fully", "gated call: also reads, writes, watch", 200),
     ("dbos_step", "DBOS 3.9 step on SQLite", 200),

@@ -13,7 +13,6 @@ from ..merkle import Node
 from ..record import Change, Detail, Record
 
 LOWEST_STORED_LEVEL = 4  # lower nodes are cheaper to hash again than to keep
-FOR_EVER = "9999-12-31T23:59:59.000000Z"
 _NO_DETAIL = Detail()
 
 _RUN = """INSERT INTO runs VALUES (?, ?, ?, ?) ON CONFLICT (run_id) DO UPDATE
@@ -64,7 +63,9 @@ def project(db: sqlite3.Connection, records: Sequence[Record], nodes: Iterable[N
         (_TOUCH, touches),
         (_EDGE, edges),
     ):
-        if rows:
+        if len(rows) == 1:
+            db.execute(sql, rows[0])
+        elif rows:
             db.executemany(sql, rows)
     for record in records:
         if record.body.action is not None:
@@ -86,9 +87,9 @@ def _quarantine(db: sqlite3.Connection, record: Record, detail: Detail) -> None:
 
 def _change(db: sqlite3.Connection, record: Record, change: Change, detail: Detail) -> None:
     row = db.execute(
-        "SELECT status, rev, step_id, watch, approval_ttl FROM actions WHERE action_id = ?", (change.id,)
+        "SELECT status, rev, step_id, watch, approval_ttl, seq FROM actions WHERE action_id = ?", (change.id,)
     ).fetchone()
-    status, rev, step_id, watch, approval_ttl = row or (None, 0, None, None, None)
+    status, rev, step_id, watch, approval_ttl, first_seq = row or (None, 0, None, None, None, None)
     body, at = record.body, record.body.at
     result = record.payload.result if record.payload else None
 
@@ -127,7 +128,7 @@ def _change(db: sqlite3.Connection, record: Record, change: Change, detail: Deta
     if change.status == "approved":
         new |= {"approved_by": change.by, "approved_until": clock.after(at, approval_ttl or 0)}
     if change.status == status == "committed" and change.review in ("approved", "rejected"):
-        new["watch_until"] = at if change.review == "approved" else FOR_EVER
+        new["watch_until"] = at if change.review == "approved" else clock.END_OF_TIME
     if change.status == "compensated":
         new["watch_until"] = None
     if body.kind == "compensation" and record.payload and record.payload.states:
@@ -140,7 +141,7 @@ def _change(db: sqlite3.Connection, record: Record, change: Change, detail: Deta
         db.execute(f"INSERT INTO actions ({', '.join(new)}) VALUES ({', '.join('?' * len(new))})", [*new.values()])
     else:
         columns = ", ".join(f"{column} = ?" for column in new)
-        db.execute(f"UPDATE actions SET {columns} WHERE action_id = ?", [*new.values(), change.id])
+        db.execute(f"UPDATE actions SET {columns} WHERE seq = ?", [*new.values(), first_seq])
     if change.status == "failed":
         db.execute("DELETE FROM touches WHERE step_id = ? AND mode = 'write'", (step_id,))
     if change.review or (change.status != status and status in ("pending_review", "in_doubt", "compensation_failed")):

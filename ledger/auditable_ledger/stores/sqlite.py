@@ -178,7 +178,8 @@ class Store:
         project(self.db, records, nodes)
 
     def set_note(self, note: str) -> None:
-        self.db.execute("INSERT OR REPLACE INTO checkpoint VALUES (0, ?)", (note,))
+        if not self.db.execute("UPDATE checkpoint SET note = ?", (note,)).rowcount:
+            self.db.execute("INSERT INTO checkpoint VALUES (0, ?)", (note,))
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
         """Each record's five columns, then its payload's five, as stored and in order."""
