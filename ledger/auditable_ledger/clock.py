@@ -72,6 +72,11 @@ def new_id() -> str:
     return _series + hex(next(_counter))[2:]
 
 
+def series_of(id: str) -> str:
+    """What the ids made by one process have in common."""
+    return id[: len(_series)]
+
+
 _series: str
 _counter: "itertools.count[int]"
 _new_series()

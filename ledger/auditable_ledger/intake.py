@@ -24,7 +24,8 @@ log = logging.getLogger("auditable")
 class Segment:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._name = str(path)
+        self.name = path.name
+        self._location = str(path)
         self.done = 0  # every frame before this offset is committed
         self.whole = 0  # frames up to this offset are known to be complete
         self.size = 0
@@ -33,7 +34,7 @@ class Segment:
     def scan(self) -> None:
         """Find the frames that arrived since the last scan."""
         try:
-            if os.stat(self._name).st_size == self.size:
+            if os.stat(self._location).st_size == self.size:
                 return
             with open(self.path, "rb") as file:
                 file.seek(self.whole)
@@ -97,6 +98,14 @@ class Segment:
 Targets = dict[Segment, int]
 
 
+def oldest_of_each_process(targets: Targets) -> Targets:
+    """This keeps each process's records in order, and lets a long backlog be deleted as it drains."""
+    oldest: dict[str, Segment] = {}
+    for segment in sorted(targets, key=lambda segment: (len(segment.name), segment.name)):
+        oldest.setdefault(clock.series_of(segment.name), segment)
+    return {segment: targets[segment] for segment in oldest.values()}
+
+
 class Intake:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
@@ -138,4 +147,4 @@ class Intake:
 
     def remove(self, segment: Segment) -> None:
         segment.path.unlink(missing_ok=True)
-        del self._segments[segment.path.name]
+        del self._segments[segment.name]

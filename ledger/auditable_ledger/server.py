@@ -22,7 +22,7 @@ from .intake import Targets
 from .leases import leases_of
 from .protocol import Reply
 from .record import RECORD_BYTES, encode
-from .service import Service
+from .service import LARGE_BATCH, Service
 from .spool import URGENT, run_tag
 
 POLL = 0.1
@@ -30,7 +30,6 @@ TIDY_EVERY = 0.2
 HEARTBEAT = 0.2
 RETRY_AFTER = 1.0
 GATES_ABOUT = 0.05
-LARGE_BATCH = 2 << 20
 SMALL_BATCH = 24 << 10
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from . import clock, protocol
 from .directory import Directory
 from .errors import Busy, LedgerError, Unavailable
-from .intake import Intake, Targets
+from .intake import Intake, Targets, oldest_of_each_process
 from .leases import alive, leases_of
 from .record import Body, Change, Detail, Entry, Step
 from .recovery import recover
@@ -19,6 +19,8 @@ from .stores import questions
 from .writer import Writer
 
 log = logging.getLogger("auditable")
+
+LARGE_BATCH = 2 << 20
 
 _CODES_THAT_PASS = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
 
@@ -73,7 +75,8 @@ class Service:
             return writer.commit(entries)
 
     def drain(self, targets: Targets, limit: int) -> None:
-        """Commit about `limit` bytes of spooled records, shared among the targets."""
+        """Commit about `limit` bytes of spooled records, shared among the processes that wrote the targets."""
+        targets = oldest_of_each_process(targets)
         entries: list[Entry] = []
         ends = {}
         for segment, end in targets.items():
@@ -107,8 +110,8 @@ class Service:
             if dead:
                 # A holder spools its outcome, if it must, before it lets go. Look only now.
                 self.intake.refresh()
-                if targets := self.intake.tagged([URGENT]):
-                    self.drain(targets, sum(targets.values()))
+                while targets := self.intake.tagged([URGENT]):
+                    self.drain(targets, LARGE_BATCH)
                 writer.commit([_abandoned(id, row) for id, row in dead.items()])
 
     def lookup(self, ask: protocol.Lookup) -> protocol.Context:

@@ -5,7 +5,6 @@ from decimal import Decimal
 import pytest
 
 import auditable_sdk as audit
-from auditable_ledger import spool
 from support import (
     client,
     column,
@@ -117,12 +116,17 @@ def test_forked_workers_record_everything_once_while_a_thread_writes(either):
     assert statuses() == ["committed"] * 5 and verified().gaps == []
 
 
-def test_a_spool_longer_than_one_segment_drains_in_order(sidecar, monkeypatch):
-    monkeypatch.setattr(spool, "SEGMENT_BYTES", 5000)
-    for n in range(300):
-        echo(n)
-    assert results() == list(range(300))
-    assert len(client().directory.segments()) == 1
+def test_a_spool_longer_than_one_segment_drains_in_order(sidecar):
+    code = """
+    from auditable_ledger import spool
+    spool.SEGMENT_BYTES = 1 << 20
+    call = audit.tool(lambda n, padding: n)
+    for n in range(600):
+        call(n, "x " * 5000)
+    """
+    python(code, env=os.environ | {"AUDITABLE_MODE": "off"})
+    assert len(client().directory.segments()) > 4
+    assert results() == list(range(600)) and client().directory.segments() == []
 
 
 @pytest.mark.parametrize(
