@@ -63,3 +63,9 @@ def test_everything_is_put_back(ledger):
     assert audit.query("select args, result from steps") == [{"args": '{"colour":"red"}', "result": '"outer"'}]
     assert not inner.dir.exists() and dict(os.environ) == environment
     assert ledger.clock.now() - before < timedelta(days=1)
+
+
+def test_code_under_test_cannot_lead_a_test_to_the_real_ledger(ledger, tmp_path):
+    audit.configure(dir=tmp_path / "real", mode="sidecar")
+    audit.tool(lambda: 1)()
+    assert column("select count(*) from steps") == [1] and ledger.dir.exists() and not (tmp_path / "real").exists()

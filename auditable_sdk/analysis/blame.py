@@ -1,7 +1,7 @@
 """Everything that rested on a resource: the steps that read it, and all that followed from them.
 
 This follows what was recorded. It cannot see a value that an agent carried in its
-context from one tool to the next, unless it is asked to assume that it did.
+context from one tool to the next, unless a decision step lies between or it is asked to assume so.
 """
 
 from collections import deque
@@ -77,10 +77,12 @@ class _Graph:
         for row in self._query(_READERS, {"step": step["step_id"], "end": _END}):
             yield row["step_id"], f"read {row['resource']}"
         started_at, covered = step["started_at"] or "", self._inferred_from.get(step["run_id"], _END)
-        if self._inferred and started_at < covered:
+        if started_at < covered:
             self._inferred_from[step["run_id"]] = started_at
-            sql = "SELECT step_id FROM step_rows WHERE run_id = ? AND started_at > ? AND started_at <= ?"
-            for row in self._query(sql, [step["run_id"], started_at, covered]):
+            # A model decides with its run's earlier results before it, so a decision always counts.
+            sql = """SELECT step_id FROM step_rows WHERE run_id = ? AND started_at > ? AND started_at <= ?
+                AND (? OR kind = 'decision')"""
+            for row in self._query(sql, [step["run_id"], started_at, covered, self._inferred]):
                 yield row["step_id"], "came later in the same run (inferred)"
 
     def _within(self, run_id: str) -> dict[str, list[tuple[str, str]]]:
@@ -92,11 +94,12 @@ class _Graph:
         return self._within_runs[run_id]
 
 
-# Who read what this step wrote, before anyone else wrote it.
+# Who read what this step wrote, before anyone else wrote it. A call that failed may not have written.
 _READERS = """SELECT r.step_id, r.resource FROM touches AS w CROSS JOIN touches AS r
 WHERE w.step_id = :step AND w.mode = 'write' AND r.resource = w.resource AND r.mode = 'read' AND r.at > w.at
     AND r.at <= coalesce((
-        SELECT at FROM touches WHERE resource = w.resource AND mode = 'write' AND at > w.at ORDER BY at LIMIT 1
+        SELECT at FROM touches AS n WHERE resource = w.resource AND mode = 'write' AND at > w.at
+            AND (SELECT status FROM step_rows WHERE step_id = n.step_id) = 'ok' ORDER BY at LIMIT 1
     ), :end)"""
 
 _LINKS = """SELECT e.depends_on AS earlier, e.step_id AS later,

@@ -18,7 +18,8 @@ from auditable_ledger.record import Value, encode
 from . import settings
 from .context import current
 from .redaction import MOST_TRACKED, REDACTED, merged, track
-from .walk import MAX_CHARACTERS, MAX_ITEMS, MAX_TEXT, SECRET_OVERHANG, Walk, escaped
+from .signals import reraise_if_from_handler
+from .walk import MAX_CHARACTERS, MAX_ITEMS, MAX_TEXT, SECRET_OVERHANG, NeedsCare, Walk, escaped
 
 _PLAIN_ITEMS = 2000
 _PLAIN_DEPTH = 16
@@ -64,6 +65,10 @@ def _texts_if_plain(value: Any, plain_keys: set[str]) -> list[str] | None:
     return texts
 
 
+def is_plain(value: Any) -> bool:
+    return _texts_if_plain(value, settings.redactor.plain_keys) is not None
+
+
 def capture(value: Any, known: list[str], *, arguments: bool = False) -> Value:
     """`known` holds the secrets met so far in this call. It gains those met here."""
     redactor = settings.redactor
@@ -76,8 +81,10 @@ def capture(value: Any, known: list[str], *, arguments: bool = False) -> Value:
                 room = walk.characters if walk.items > MAX_ITEMS // 2 and not known else -1
             if (sum(map(len, texts)) < room and not redactor.suspects(texts)) if texts else room > 0:
                 return Value(Raw(encode(plain)), marks)
-        except Exception:
-            pass  # a secret's name, a lone surrogate, another thread's edit: all are the careful walk's job
+        except NeedsCare:
+            pass
+        except Exception as error:  # a lone surrogate, or another thread's edit: also the careful walk's job
+            reraise_if_from_handler(error)
     try:
         # A secret met late may have been echoed earlier, so walk again until no new one turns up.
         while True:
@@ -86,7 +93,8 @@ def capture(value: Any, known: list[str], *, arguments: bool = False) -> Value:
             if len(known) == count:
                 _hand_up(known)
                 return Value(Raw(encode(plain)), walk.marks)
-    except Exception:
+    except Exception as error:
+        reraise_if_from_handler(error)
         walk = Walk(redactor, known, True)
         return Value(Raw(encode(walk.opaque(value))), walk.marks)
 

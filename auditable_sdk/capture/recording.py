@@ -13,6 +13,7 @@ from .codec import capture, describe
 from .context import Frame
 from .redaction import merged
 from .resources import Template, Unfillable
+from .signals import reraise_if_from_handler
 from .wrapping import Args, Kwargs, Target
 
 log = logging.getLogger("auditable")
@@ -37,6 +38,7 @@ def observe(entry: Entry, *, for_gates: bool = False) -> None:
 
 
 def report_loss(error: Exception) -> None:
+    reraise_if_from_handler(error)
     log.error("a call could not be recorded: %s", type(error).__name__)
     with contextlib.suppress(Exception):
         settings.client().observe(gap(f"a call could not be recorded ({type(error).__name__})", records=1))

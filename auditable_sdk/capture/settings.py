@@ -9,6 +9,7 @@ from typing import Any
 
 from auditable_ledger.client import MODES, Client
 from auditable_ledger.directory import Directory
+from auditable_ledger.errors import Unavailable
 
 from .durations import Duration, seconds
 from .redaction import Redactor
@@ -23,6 +24,7 @@ class Settings:
     redact_fields: tuple[str, ...] = ()
     redact_patterns: tuple[re.Pattern[str], ...] = ()
     keep_fields: tuple[str, ...] = ()
+    throwaway: bool = False
 
 
 current = Settings()
@@ -35,7 +37,10 @@ def client() -> Client:
     try:
         return _client["only"]
     except KeyError:
-        directory = Directory(current.dir or os.environ.get("AUDITABLE_DIR") or ".auditable")
+        try:
+            directory = Directory(current.dir or os.environ.get("AUDITABLE_DIR") or ".auditable")
+        except FileNotFoundError:
+            raise Unavailable("the working directory no longer exists. Set AUDITABLE_DIR to a full path.") from None
         mode = current.mode or os.environ.get("AUDITABLE_MODE", "").strip().lower() or "sidecar"
         made = Client(directory, mode=mode, timeout=current.timeout, idle_timeout=current.idle_timeout)
         return _client.setdefault("only", made)
@@ -97,6 +102,8 @@ def configure(
         changes["redact_patterns"] = tuple(map(_compiled, listed))
     if dir is not None:
         changes["dir"] = str(Directory(dir))
+    if current.throwaway:  # the code under test must not lead a test to the real ledger
+        changes = {name: value for name, value in changes.items() if name not in ("dir", "mode")}
     apply(dataclasses.replace(pinned(), **changes))
 
 

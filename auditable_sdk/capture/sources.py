@@ -77,9 +77,13 @@ def _align(source: Template, wanted: Template) -> list[Field | str] | None:
 registry: dict[tuple[str, ...], Source] = {}
 
 
+def _differs(new: Target, old: Target) -> bool:
+    return not new.is_redefinition_of(old) or (new.coexists_with(old) and not new.closes_over_the_same_as(old))
+
+
 def register(source: Source) -> None:
     other = registry.get(source.template.shape)
-    if other and not source.target.is_redefinition_of(other.target):
+    if other and _differs(source.target, other.target):
         raise ValueError(
             f"{source.target.place} and {other.target.place} are both sources of {source.template.text!r}, "
             "so a gate could not tell which to ask. Keep one, or make the other a @tool(reads=[...])."

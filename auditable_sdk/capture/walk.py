@@ -18,6 +18,7 @@ from auditable_ledger.record import Marks, encode
 
 from . import kinds
 from .redaction import REDACTED, Redactor, track
+from .signals import reraise_if_from_handler
 
 MAX_CHARACTERS = 1 << 20
 MAX_ITEMS = 50_000
@@ -46,7 +47,7 @@ _AS_TEXT: dict[type, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-class _NeedsCare(Exception):
+class NeedsCare(Exception):
     """The quick walk met something that only the careful one handles."""
 
 
@@ -80,7 +81,7 @@ class Walk:
 
     def lost(self, why: str, placeholder: Any) -> Any:
         if why == "cut" and not self.careful:
-            raise _NeedsCare
+            raise NeedsCare
         self.mark("lost", why)
         return placeholder
 
@@ -89,9 +90,10 @@ class Walk:
         depth, opened, marked = len(self.path), len(self.open), len(self.marks)
         try:
             plain = self.value(value)
-        except (_NeedsCare, _TooManyMarks):
+        except (NeedsCare, _TooManyMarks):
             raise
-        except Exception:
+        except Exception as error:
+            reraise_if_from_handler(error)
             del self.path[depth:], self.open[opened:], self.marks[marked:]
             plain = self.opaque(value)
         self.path.pop()
@@ -135,7 +137,7 @@ class Walk:
         plain, plain_keys, texts = value.copy(), self.redactor.plain_keys, self.texts
         for key, item in plain.items():
             if type(key) is not str or not (key in plain_keys or self.redactor.is_plain_key(key)):
-                raise _NeedsCare
+                raise NeedsCare
             cls = type(item)
             if cls is str:
                 texts.append(item)

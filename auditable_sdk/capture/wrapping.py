@@ -12,6 +12,8 @@ from typing import Any, Literal, cast
 
 import wrapt
 
+from .sameness import same_closure
+
 Shape = Literal["function", "coroutine", "generator", "async_generator"]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -140,6 +142,15 @@ class Target:
             interactive = "__file__" not in ours.__globals__ and ours.__code__.co_filename != "<string>"
             return place == their_place or interactive or self._spec is not other._spec
         return bool(place[0] == their_place[0])
+
+    def coexists_with(self, other: "Target") -> bool:
+        """Whether one run of one module, script or cell made both, as a factory or a loop does."""
+        return self._scope is other._scope and self._execution is other._execution
+
+    def closes_over_the_same_as(self, other: "Target", *callbacks: tuple[Any, Any]) -> bool:
+        # A module means to keep all that it makes. A function may just be making the same thing for a new request.
+        exactly = self.made_at_import and other.made_at_import
+        return all(same_closure(a, b, exactly=exactly) for a, b in ((self.inner, other.inner), *callbacks))
 
     @property
     def place(self) -> str:

@@ -35,7 +35,9 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except QueryError as error:
             raise BadInput(output.text(error)) from None
-        except (LedgerError, LedgerUnavailable, PermissionError) as error:
+        except BrokenPipeError:
+            raise
+        except (LedgerError, LedgerUnavailable, OSError) as error:
             raise CheckFailed(output.text(error)) from None
 
 

@@ -62,6 +62,8 @@ def blame(resource: str, since: str | None, until: str | None, inferred: bool, a
         standing = sum(blamed.status == "committed" for blamed in actions)
         runs = len({blamed.run_id for blamed in found})
         output.echo(f"\nSteps: {len(found)}. Runs: {runs}. Actions: {len(actions)}, of which committed: {standing}.")
+        if not inferred:
+            output.echo("Add --inferred for whatever came later in those runs, with no recorded link.")
 
 
 @click.command()

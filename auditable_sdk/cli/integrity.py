@@ -1,48 +1,60 @@
 """Commands that check the ledger: verify, key and checkpoint."""
 
 import codecs
+import contextlib
 import dataclasses
+import itertools
+import json
 from typing import BinaryIO
 
 import click
 
 from auditable_ledger import verify as verifier
-from auditable_ledger.checkpoint import MAX_NOTE, BadNote, Checkpoint, VerifierKey
+from auditable_ledger.checkpoint import BadNote, Checkpoint, VerifierKey
 from auditable_ledger.errors import VerificationError
 
 from ..capture.reading import catch_up
 from . import output
 from .common import BadInput, CheckFailed, existing_ledger
 
+_MOST_BYTES = 4 << 20
 
-def _read_note(file: BinaryIO) -> str:
-    """A checkpoint as an editor, a shell or a mail program may have saved it."""
-    data = file.read(MAX_NOTE + 1)
+
+def _read_notes(file: BinaryIO) -> list[str]:
+    """Checkpoints, one or several, as an editor, a shell or a mail program may have saved them."""
+    data = file.read(_MOST_BYTES + 1)
     encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
     try:
-        decoded = data.decode(encoding)
+        text = data.decode(encoding)
     except UnicodeDecodeError:
-        decoded = data.decode("cp1252", errors="replace")
-    lines = [line.strip() for line in decoded.splitlines() if line.strip()]
-    signatures = [line for line in lines if line.startswith("\N{EM DASH} ")]
-    if len(data) > MAX_NOTE or not signatures or len(lines) - len(signatures) < 3:
-        raise BadInput(f"{output.text(file.name)} is not a signed checkpoint. Save one from `auditable checkpoint`.")
-    return "\n".join([*(line for line in lines if line not in signatures), "", *signatures, ""])
+        text = data.decode("cp1252", errors="replace")
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        text = str(json.loads(text)["note"])  # from `checkpoint --json`
+    lines = filter(None, map(str.strip, text.splitlines()))
+    parts = [list(part) for _, part in itertools.groupby(lines, lambda line: line.startswith("\N{EM DASH} "))]
+    if len(data) > _MOST_BYTES or not parts or len(parts) % 2 or any(len(part) < 3 for part in parts[::2]):
+        raise BadInput(
+            f"{output.text(file.name)} is not a signed checkpoint, or is over 4 MiB. "
+            "Save one from `auditable checkpoint`."
+        )
+    return ["\n".join([*body, "", *signatures, ""]) for body, signatures in zip(parts[::2], parts[1::2], strict=True)]
 
 
 @click.command()
 @click.option("--key", metavar="VKEY", help="The verifier key that must have signed the ledger.")
-@click.option("--checkpoint", type=click.File("rb"), help="An earlier checkpoint that the ledger must extend.")
+@click.option("--checkpoint", type=click.File("rb"), help="Earlier checkpoints that the ledger must extend.")
+@click.option("--as-is", is_flag=True, help="Do not commit spooled records first. Use it on a copy.")
 @output.json_option
-def verify(key: str | None, checkpoint: BinaryIO | None, as_json: bool) -> None:
+def verify(key: str | None, checkpoint: BinaryIO | None, as_is: bool, as_json: bool) -> None:
     """Check every record, the signatures and the derived tables."""
     try:
         pinned = None if key is None else VerifierKey.parse(key)
     except BadNote as error:
         raise BadInput(f"--key is not usable: {error}. `auditable key` prints one.") from None
-    earlier = _read_note(checkpoint) if checkpoint else None
+    earlier = _read_notes(checkpoint) if checkpoint else []
     directory = existing_ledger().directory
-    catch_up()
+    if not as_is:
+        catch_up()
     try:
         verified = verifier.verify(directory, key=pinned, earlier=earlier)
     except VerificationError as error:

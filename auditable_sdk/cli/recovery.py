@@ -14,13 +14,13 @@ from auditable_ledger import clock
 
 from ..capture.durations import seconds
 from ..gate.errors import LedgerUnavailable
-from ..gate.results import SweepResult
+from ..gate.results import Results, SweepResult
 from ..gate.runner import Runner
 from ..gate.sweep import one_pass
 from . import output
 from .common import BadInput, existing_ledger, import_modules
 
-Pass = Callable[[Callable[[], bool]], list[SweepResult]]
+Pass = Callable[[Callable[[], bool], Results], list[SweepResult]]
 
 
 @click.command()
@@ -58,15 +58,15 @@ def sweep(
     # One runner, so that async callbacks keep one event loop from pass to pass.
     with contextlib.closing(Runner()) as runner:
 
-        def sweep_once(should_stop: Callable[[], bool]) -> list[SweepResult]:
+        def sweep_once(should_stop: Callable[[], bool], so_far: Results) -> list[SweepResult]:
             with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints is not part of our data
-                return runner.drive(one_pass(runner, dry_run, max_compensations, run_approved, should_stop))
+                return runner.drive(one_pass(runner, dry_run, max_compensations, run_approved, should_stop, so_far))
 
         if pause is not None:
             _watch(sweep_once, pause, as_json)
             return
         existing_ledger()
-        results = sweep_once(_stopped_by_signal())
+        results = sweep_once(_stopped_by_signal(), Results())
     if as_json:
         output.json_rows(map(dataclasses.asdict, results))
     else:
@@ -99,17 +99,19 @@ def _watch(sweep_once: Pass, pause: float, as_json: bool) -> None:
     outage = None
     output.echo(f"Sweeping every {pause:g} s. Only changes are printed.", err=True)
     while not stopped():
+        results, trouble = Results(), None
         try:
-            results = sweep_once(stopped)
-        except LedgerUnavailable as error:
-            if outage != (outage := error.reason):
-                output.echo(f"{clock.now()} the ledger is unavailable: {output.text(outage)}", err=True)
-        else:
-            outage, before = None, known
-            known = {result.action_id: (result.verdict, result.status, result.error) for result in results}
-            for result in results:
-                if known[result.action_id] != before.get(result.action_id, ("ALLOW", "committed", None)):
-                    _print_change(result, as_json)
+            existing_ledger()
+            sweep_once(stopped, results)
+        except (LedgerUnavailable, BadInput) as error:
+            trouble = str(error)
+        before, found = known, results.oldest_first()
+        known = (before if trouble else {}) | {r.action_id: (r.verdict, r.status, r.error) for r in found}
+        for result in found:
+            if known[result.action_id] != before.get(result.action_id, ("ALLOW", "committed", None)):
+                _print_change(result, as_json)
+        if outage != (outage := trouble):
+            output.echo(f"{clock.now()} {output.text(trouble or 'the ledger is available')}", err=True)
         wake = time.monotonic() + pause
         while not stopped() and (left := wake - time.monotonic()) > 0:
             time.sleep(min(left, 0.1))

@@ -11,6 +11,7 @@ from typing import Any
 import click
 import msgspec
 
+from ..capture.reading import query
 from ..gate import review as decisions
 from ..gate.quarantine import in_force, release
 from ..gate.quarantine import quarantine as impose
@@ -71,6 +72,10 @@ def list_reviews(modules: tuple[str, ...], as_json: bool) -> None:
         output.echo("No review is open.")
     elif any(found.latest and not found.live for found in reviews):
         output.echo("To see what is true now, name your gates' module: auditable review list MODULE")
+    unasked = """SELECT count(*) AS n FROM actions WHERE status IN ('in_doubt', 'compensation_failed')
+        AND action_id NOT IN (SELECT action_id FROM reviews WHERE decision IS NULL)"""
+    if count := query(unasked)[0]["n"]:
+        output.echo(f"In doubt, with no review yet: {count}. A sweep reconciles each, or opens its review.")
 
 
 def _decision(decide: Callable[..., None], done: str, summary: str) -> click.Command:

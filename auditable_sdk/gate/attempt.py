@@ -137,6 +137,7 @@ class Attempt:
         gate, decision, runs = self.gate, self.seen.decision, status == "running"
         detail = Detail(key=self.key, reason=reason, cost=self._cost(), writes=self.writes, decision=decision)
         detail.undoes, detail.error = self.scope.undoes, None if runs else reason
+        detail.within = list(self.scope.enclosing)
         detail.quarantines = [quarantine.seq for quarantine in self.seen.quarantines]
         for alias, resource in self.reads.items():
             read = self.seen.seen.get(resource)
@@ -159,7 +160,7 @@ class Attempt:
             blind=bool(self.unread),
             shadow=gate.shadow,
             decision=decision.step if decision else None,
-            watch=gate.watch,
+            watch=None if self.scope.undoes else gate.watch,  # a reversal is not itself reversed
             approval_ttl=gate.approval_ttl,
             key_digest=self.key_digest,
             args_digest=self.args_digest,

@@ -67,10 +67,14 @@ async def _retry_all(runner: Runner, policy: Policy, verdicts: dict[str, str]) -
 async def _retry(runner: Runner, policy: Policy, recorded: Recorded) -> tuple[Verdict | None, str]:
     if recorded.reads.keys() - recorded.moments["before"].keys():
         return None, "its state was never read"
+    if recorded.detail.quarantines and recorded.stored.status in ("pending_review", "approved", "rejected"):
+        return None, "a quarantine held it, whatever the policy said"
     # As the gate saw it: before the effect, and approved only if the approval came before the verdict.
     by = None if recorded.stored.status == "approved" else recorded.stored.approved_by
     action = dataclasses.replace(recorded.action, result=None, after={}, approved_by=by)
     opinion = await ask(runner, policy, action.before, action, [])
+    if opinion.lacks_a_value:
+        return None, opinion.reason
     if opinion.answer is Answer.FAILS:
         return await verdict_for_failure(runner, policy, action, []), opinion.reason
     if opinion.answer is Answer.UNDECIDABLE:

@@ -1,13 +1,16 @@
 """What happens when a gated function is called: the gate itself, then its fallback and any notices."""
 
 import functools
+from inspect import Parameter
 from typing import Any
 
 from auditable_ledger import clock
 from auditable_ledger.record import ABSENT, Body, Detail, Edge, Entry, Step
 
-from ..capture.codec import capture, describe
+from ..capture.codec import capture, describe, is_plain
 from ..capture.context import Frame
+from ..capture.copies import clone
+from ..capture.fingerprint import fingerprint
 from ..capture.recording import observe, status_after
 from ..capture.wrapping import Args, Kwargs
 from . import notices, scope
@@ -22,10 +25,15 @@ from .shadow import run_in_shadow
 
 
 async def call(runner: Runner, gate: Gate, wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Ending:
-    attempt = Attempt(gate, gate.target.arguments(instance, args, kwargs, strict=True))
-    function = functools.partial(wrapped, *args, **kwargs)
+    given = gate.target.arguments(instance, args, kwargs, strict=True)
+    attempt = Attempt(gate, given)
     if gate.shadow:
-        return await run_in_shadow(runner, attempt, function)
+        return await run_in_shadow(runner, attempt, functools.partial(wrapped, *args, **kwargs))
+
+    def function() -> Any:
+        judged = _changed_since(gate, given, attempt.arguments)
+        return wrapped(*[judged.get(id(v), v) for v in args], **{k: judged.get(id(v), v) for k, v in kwargs.items()})
+
     lifecycle = Lifecycle(runner, attempt, function)
     try:
         return await lifecycle.run()
@@ -37,6 +45,30 @@ async def call(runner: Runner, gate: Gate, wrapped: Any, instance: Any, args: Ar
         if runner.notices:
             await notices.deliver(runner)
     return await _fall_back(runner, attempt, lifecycle.blocked)
+
+
+def _changed_since(gate: Gate, given: dict[str, Any], judged: dict[str, Any]) -> dict[int, Any]:
+    """Arguments that the caller changed while the gate waited, each by its id, with the value that was judged.
+
+    The function gets that value instead. Otherwise it gets the caller's own objects, as it would with no gate.
+    """
+    pairs: list[tuple[Any, Any]] = []
+    for name, value in given.items():
+        kind = gate.target.signature.parameters[name].kind if name in gate.target.parameters else None
+        if kind is Parameter.VAR_POSITIONAL:
+            pairs += zip(value, judged[name], strict=True)
+        elif kind is Parameter.VAR_KEYWORD:
+            pairs += zip(value.values(), judged[name].values(), strict=True)
+        else:
+            pairs.append((value, judged[name]))
+    return {id(now): clone(then, everything=False) for now, then in pairs if now is not then and _differs(now, then)}
+
+
+def _differs(now: Any, then: Any) -> bool:
+    # Small plain data can be compared with `==`. On anything else that could run its code, or never end.
+    if is_plain(now) and is_plain(then):
+        return bool(now != then)
+    return fingerprint(now) != fingerprint(then)
 
 
 async def _fall_back(runner: Runner, attempt: Attempt, action: Action) -> Ending:

@@ -3,9 +3,11 @@
 import enum
 from collections.abc import Sequence
 
+from auditable_ledger import clock
+
 from . import journal
 from .changes import differences, plain, value_at
-from .planning import Planner, is_rejected
+from .planning import Planner, is_shadow
 from .recorded import Moment, Recorded
 from .verdicts import Answer, ask
 from .world import NeedsPerson, NotYet, gate_of, rewound
@@ -33,8 +35,10 @@ def is_shown(before: Moment, expected: Moment, now: Moment) -> Shown:
 
 
 def is_unconfirmed(recorded: Recorded) -> bool:
-    """A compensation's record keeps what was expected of it until the source is seen to agree."""
-    return recorded.stored.status == "compensated" and "expected" in recorded.compensation_moments
+    """A compensation's record keeps what was expected of it until the source agrees, or a watch has passed."""
+    stored = recorded.stored
+    expected = stored.status == "compensated" and "expected" in recorded.compensation_moments
+    return expected and (stored.watch_until or "") > clock.now()
 
 
 async def shown_now(planner: Planner, compensated: Recorded) -> tuple[Shown, Moment]:
@@ -47,19 +51,38 @@ async def check(planner: Planner, recorded: Recorded, unsettled: Sequence[Record
     """Raise an Obstacle unless it is safe to compensate. `unsettled` holds the group's uncommitted writers."""
     if gate_of(recorded).compensate is None:
         raise NeedsPerson("the gate has no compensate")
-    if is_rejected(recorded):
+    if recorded.stored.rejected:
         return
+    if "lacked" in recorded.compensation_moments:
+        raise NeedsPerson("compensate needs a value that is not in the ledger")
     resources = set(recorded.reads.values())
-    nearby = [other for other in unsettled if resources.intersection(other.writes)]
-    # If those refunds did not happen, their payments are still the ones to reverse, and this one may be innocent.
-    failed = [other for other in nearby if other.stored.status == "compensation_failed"]
-    if failed and await planner.would_stand_without(recorded, failed[::-1]):
-        raise NotYet(f"it stands or falls with the failed compensation of {failed[0].id}")
+    nearby = [other for other in unsettled if resources.intersection(other.writes) and not other.stored.shadow]
+    await _check_open_questions(planner, recorded, nearby)
     for other in nearby:
         if other.stored.status in _UNCERTAIN:
             raise NeedsPerson(f"{other.stored.gate} ({other.id}) is in the way, and is {other.stored.status}")
+    _check_nesting(recorded, [*planner.standing, *unsettled])
     await _check_compensations(planner, recorded, [other for other in nearby if is_unconfirmed(other)])
     await _check_history(planner, recorded)
+
+
+async def _check_open_questions(planner: Planner, recorded: Recorded, nearby: Sequence[Recorded]) -> None:
+    """A refund that failed, or an older action that could not be judged, may be the one to reverse instead."""
+    resources = set(recorded.reads.values())
+    older = [other for other in planner.unjudged if other.stored.seq < recorded.stored.seq and not is_shadow(other)]
+    others = [other for other in older if resources.intersection(other.writes) and other.gate]
+    others += [other for other in nearby if other.stored.status == "compensation_failed"]
+    others.sort(key=lambda other: -other.stored.seq)
+    if others and await planner.would_stand_without(recorded, others):
+        raise NotYet(f"it stands or falls with {others[0].stored.gate} ({others[0].id}), which is not yet decided")
+
+
+def _check_nesting(recorded: Recorded, others: Sequence[Recorded]) -> None:
+    """A watched gate inside another may be the same effect, which two compensations would reverse twice."""
+    for other in others:
+        nested = other.id in recorded.detail.within or recorded.id in other.detail.within
+        if nested and other.gate and other.gate.watch and not set(other.writes).isdisjoint(recorded.writes):
+            raise NeedsPerson(f"it is nested with {other.stored.gate} ({other.id}), which may be the same effect")
 
 
 async def _check_compensations(planner: Planner, recorded: Recorded, earlier: list[Recorded]) -> None:
@@ -81,7 +104,7 @@ async def _check_history(planner: Planner, recorded: Recorded) -> None:
     # With a rewind, the effect is declared; a reading that is late or missing can add nothing to that.
     if recorded.reads and not (gate_of(recorded).rewind and ("late" in moments or "after" not in moments)):
         fault = "the policy fails on the state just after it ran, once rewound, so it has an undeclared effect"
-        states[fault] = await rewound(planner.runner, recorded, action.after)
+        states[fault] = await rewound(planner.runner, recorded, action.after, [])
     for fault, state in states.items():
         opinion = await ask(planner.runner, planner.policy(recorded), state, action, [])
         if opinion.answer is Answer.FAILS:

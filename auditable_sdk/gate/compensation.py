@@ -35,7 +35,7 @@ async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
     moments: dict[str, Moment] = {}
     with contextlib.suppress(Obstacle):  # a person's rejection is carried out even while the source is down
         state = await live.state(recorded)
-        expected = await rewound(runner, recorded, state)
+        expected = await rewound(runner, recorded, state, live.secrets(recorded))
         moments = {"before": journal.captured(state, []), "expected": journal.captured(expected, [])}
 
     with await scope.acquire(runner, [alive(step_id)], 0):
@@ -43,6 +43,7 @@ async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
         faults.point("compensate.after_intent")
         inside = scope.Scope(scope.current.get().holder, undoes=recorded.id)
         failure: BaseException | None = None
+        known = live.secrets(recorded)
         try:
             with (
                 scope.entered(Frame(recorded.stored.run, step=step_id, scope=None), inside),
@@ -50,7 +51,7 @@ async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
             ):
                 callback = gate_of(recorded).compensate
                 assert callback is not None
-                result = capture(await runner.call(callback, copy_of(recorded.action)), [])
+                result = capture(await runner.call(callback, copy_of(recorded.action)), known)
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -60,8 +61,10 @@ async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
 
         if failure or needed:
             cause = f"compensate needs a value, but {needed[0]}" if needed else None
-            cause = cause or f"compensate raised {describe(failure or Exception(), [])}"
-            await journal.write_outcome(runner, _failure(recorded, step_id, cause, failure))
+            cause = cause or f"compensate raised {describe(failure or Exception(), known)}"
+            # The mark keeps sweeps from trying it again by themselves.
+            lacked: dict[str, Moment] | None = moments | {"lacked": {}} if needed else None
+            await journal.write_outcome(runner, _failure(recorded, step_id, cause, failure, lacked))
             if failure and not isinstance(failure, Exception):
                 raise failure
             return Reversal("compensation_failed", cause, as_planned=False)
@@ -76,7 +79,7 @@ async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
             outcome = journal.entry(
                 "compensation",
                 recorded.stored.run,
-                Change(recorded.id, "compensated", holder=step_id),
+                Change(recorded.id, "compensated", holder=step_id, confirmed=confirmed),
                 Detail(),
                 step=Step(step_id, "ok"),
                 result=result,
@@ -108,16 +111,18 @@ async def _record_intent(runner: Runner, ruling: Ruling, step_id: str, moments: 
     await journal.write(runner, intent)
 
 
-def _failure(recorded: Recorded, step_id: str, cause: str, error: BaseException | None) -> Entry:
+def _failure(
+    recorded: Recorded, step_id: str, cause: str, error: BaseException | None, moments: dict[str, Moment] | None
+) -> Entry:
     change = Change(recorded.id, "compensation_failed", holder=step_id, review="open", gate=recorded.stored.gate)
     detail = Detail(error=cause, reason=f"{cause}, so a person must say whether the reversal happened")
     step = Step(step_id, status_after(error or Exception()))
-    return journal.entry("compensation", recorded.stored.run, change, detail, step=step)
+    return journal.entry("compensation", recorded.stored.run, change, detail, step=step, moments=moments)
 
 
 async def confirm(runner: Runner, recorded: Recorded, now: Moment) -> None:
     """Record that the source has caught up with an earlier compensation."""
-    change = journal.following(recorded.stored)
+    change = journal.following(recorded.stored, confirmed=True)
     with contextlib.suppress(Conflict):
         await journal.write(
             runner,

@@ -1,5 +1,6 @@
 """The `gate` decorator."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, TypeVar, cast
@@ -132,6 +133,14 @@ def _check(gate: Gate, where: str) -> None:
             raise TypeError(f"{where}: {role} must be a function that takes {takes}.")
     if gate.fallback is not None and not (gate.fallback_is_drop_in or _takes(gate.fallback, 1)):
         raise TypeError(f"{where}: fallback must take (action), or the same parameters as the function.")
+    if gate.fallback is not None and not gate.fallback_is_drop_in and len(gate.target.parameters) == 1:
+        with contextlib.suppress(ValueError):
+            (only,) = inspect.signature(gate.fallback).parameters.values()
+            if only.name != "action" and only.kind is only.POSITIONAL_OR_KEYWORD:
+                raise TypeError(
+                    f"{where}: it is unclear what the fallback's {only.name!r} stands for. "
+                    f"Call it `action` to be given the Action, or `{gate.target.parameters[0]}` for the argument."
+                )
     both = {t.text for t in gate.reads.values()} & {t.text for t in gate.writes}
     if gate.watch and both and not gate.rewind:
         raise ValueError(

@@ -8,6 +8,7 @@ from ..capture import sources
 from ..capture.copies import clone
 from ..capture.resources import Field, Template
 from ..capture.restore import Classes
+from ..capture.sameness import same_code
 from ..capture.wrapping import Target
 from .action import Callback, Policy, Rewind, State
 from .runner import Runner
@@ -35,6 +36,7 @@ class Gate:
     settle: float
     approval_ttl: float
     lease_timeout: float
+    has_twins: bool = False
 
     async def read(self, runner: Runner, alias: str, arguments: Mapping[str, Any]) -> Any:
         """The live state of one resource: a copy, since a source may hand out what it goes on to change."""
@@ -56,9 +58,27 @@ class Gate:
 registry: dict[str, Gate] = {}
 
 
+def _is_second_gate(new: Gate, old: Gate) -> bool:
+    """Also notes on `new` whether it has twins: gates from the same factory, of which a sweep knows only the newest."""
+    if not new.target.is_redefinition_of(old.target):
+        return True
+    if not new.target.coexists_with(old.target):
+        return False  # an edit, run again
+    callbacks = [(getattr(new, role), getattr(old, role)) for role in ("policy", "rewind", "compensate", "reconcile")]
+    alike = _templates(new) == _templates(old) and all(same_code(*pair) for pair in callbacks)
+    new.has_twins = old.has_twins or not (alike and new.target.closes_over_the_same_as(old.target, *callbacks))
+    swept = any(gate.watch or gate.rewind or gate.reconcile for gate in (new, old))
+    on_purpose = new.name != new.target.qualname or new.target.inner is old.target.inner
+    return (new.has_twins and swept) or (on_purpose and not alike)
+
+
+def _templates(gate: Gate) -> object:
+    return {alias: t.text for alias, t in gate.reads.items()}, [t.text for t in gate.writes], gate.key and gate.key.text
+
+
 def register(gate: Gate) -> None:
     other = registry.get(gate.name)
-    if other and not gate.target.is_redefinition_of(other.target):
+    if other and _is_second_gate(gate, other):
         raise ValueError(
             f"{gate.target.place} and {other.target.place} are both gates named {gate.name!r}, "
             "so a sweep could not tell their actions apart. Give one another name=."

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from auditable_ledger import protocol
+from auditable_ledger import clock, protocol
 from auditable_ledger.protocol import Summary
 
 from ..capture import settings
@@ -28,7 +28,7 @@ class Group:
     async def load(self, runner: Runner) -> list[Recorded]:
         """The members, and the other actions that wrote what they read, oldest first."""
         reads = sorted({name for member in self.members for name in member.reads})
-        question = protocol.Writers(reads, min(member.seq for member in self.members))
+        question = protocol.Writers(reads, min(member.seq for member in self.members), clock.now())
         writers = await runner.blocking(settings.client().ask, question, list[Summary]) if reads else []
         # A gated call inside a compensation only cancels an effect that is no longer counted.
         others = [writer for writer in writers if writer.undoes is None]

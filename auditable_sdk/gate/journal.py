@@ -94,5 +94,5 @@ def flush() -> None:
 
 def person(by: str) -> str:
     if not isinstance(by, str) or not by.strip():
-        raise ValueError('a decision needs the name of whoever made it, as in by="dana".')
+        raise ValueError('a decision needs the name of whoever made it, as in by="finance".')
     return capture_text(by.strip(), [])

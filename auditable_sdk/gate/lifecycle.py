@@ -106,6 +106,7 @@ class Lifecycle:
             raise self._refusal(ReviewRequired, prior.reason or "it awaits review", Verdict.HUMAN_REVIEW)
         if prior.status in _SPENT:
             reason = f"the key {attempt.key} is spent: {_SPENT[prior.status]}. A new action needs a new key."
+            reason = reason if attempt.key else "a person rejected this call."
             raise self._refusal(ActionBlocked, reason)
         if prior.status == "running":
             raise self._in_doubt(f"a call with the key {attempt.key} is still running.")
@@ -141,7 +142,8 @@ class Lifecycle:
             await journal.write(self._runner, hold)
             self._recorded = True
             raise self._refusal(ReviewRequired, reason, verdict)
-        if found.judged or held is None:  # an outage must not use up a person's approval
+        # To an agent, blocked means that it will never run. A sweep's own try leaves the approval for the next.
+        if found.judged or not self._only:
             await journal.write(self._runner, attempt.judged("blocked", verdict, reason, rev, by=by))
             self._recorded, self.blocked = True, found.action
         error = ActionBlocked(reason, gate=self._gate.name, action_id=attempt.action_id, verdict=verdict)

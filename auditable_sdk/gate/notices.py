@@ -37,6 +37,6 @@ async def deliver(runner: Runner) -> None:
         for notice in notices:
             for listener in list(listeners.values()):
                 try:
-                    await runner.call(listener, notice)
+                    await Runner.call(runner, listener, notice)  # even if a cancellation is about to be raised
                 except Exception as error:
                     log.error("the listener for action %s raised %s", notice.action_id, describe(error, []))

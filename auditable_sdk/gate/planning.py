@@ -30,8 +30,9 @@ class Ruling:
         return self.verdict in (Verdict.ROLLBACK, Verdict.BLOCK)
 
 
-def is_rejected(recorded: Recorded) -> bool:
-    return recorded.stored.last_decision == "rejected"
+def is_shadow(recorded: Recorded) -> bool:
+    """It ran in shadow mode, or its gate has since been switched to it. Either way nothing reverses it."""
+    return recorded.stored.shadow or (recorded.gate is not None and recorded.gate.shadow)
 
 
 class Planner:
@@ -45,9 +46,10 @@ class Planner:
         """`standing` is every committed action that matters, oldest first. `policies` overrides by action id."""
         self.runner = runner
         self.live = live
-        self._standing = standing
+        self.standing = standing
         self._policies = policies or {}
         self._before_later: dict[str, World] | None = None
+        self.unjudged: list[Recorded] = []
         self._condemned: dict[str, list[Recorded]] = {}
 
     def policy(self, recorded: Recorded) -> Policy:
@@ -55,12 +57,13 @@ class Planner:
 
     async def rulings(self, watched: set[str]) -> list[Ruling]:
         rulings = []
-        for recorded in self._standing:
+        for recorded in self.standing:
             if recorded.id in watched:
                 try:
                     ruling = await self._rule(recorded)
                 except Obstacle as obstacle:
                     ruling = Ruling(recorded, Verdict.HUMAN_REVIEW, str(obstacle), isinstance(obstacle, Outage))
+                    self.unjudged.append(recorded)
                 if ruling.condemned:
                     for resource in {*recorded.reads.values(), *recorded.writes}:
                         self._condemned.setdefault(resource, []).append(recorded)
@@ -69,7 +72,7 @@ class Planner:
 
     async def _rule(self, recorded: Recorded) -> Ruling:
         gate_of(recorded)
-        if is_rejected(recorded):
+        if recorded.stored.rejected:
             return Ruling(recorded, Verdict.ROLLBACK, "a person rejected it")
         today, state = await self._test(recorded, World(self.runner, self.live))
         if today.answer is Answer.HOLDS:
@@ -93,10 +96,10 @@ class Planner:
         await world.take_out_own(recorded)
         earlier = {c.id: c for resource in recorded.reads.values() for c in self._condemned.get(resource, ())}
         for other in sorted(earlier.values(), key=lambda c: -c.stored.seq):
-            if other.stored.seq < recorded.stored.seq:
+            if other.stored.seq < recorded.stored.seq and (is_shadow(recorded) or not is_shadow(other)):
                 await world.take_out(other)
         state = await world.state(recorded)
-        opinion = await ask(self.runner, self.policy(recorded), state, recorded.action, [])
+        opinion = await ask(self.runner, self.policy(recorded), state, recorded.action, self.live.secrets(recorded))
         if opinion.answer is Answer.CRASHED:
             raise Outage(opinion.reason)
         if opinion.answer is Answer.UNDECIDABLE and (by := recorded.stored.approved_by):
@@ -109,7 +112,7 @@ class Planner:
         if self._before_later is None:
             self._before_later = {}
             world = World(self.runner, self.live)
-            for other in reversed(self._standing):
+            for other in reversed(self.standing):
                 self._before_later[other.id] = world.part(other.reads.values())
                 await world.take_out(other)
         return self._before_later[recorded.id].part(recorded.reads.values())

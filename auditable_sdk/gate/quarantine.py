@@ -1,5 +1,6 @@
 """Hold every gate that reads a suspect resource, until a person releases it."""
 
+import logging
 from collections.abc import Iterable
 
 from auditable_ledger import clock, protocol
@@ -8,8 +9,11 @@ from auditable_ledger.record import Body, Detail, Entry
 
 from ..capture import settings
 from ..capture.codec import capture_text
+from ..capture.reading import query
 from ..capture.resources import storable
 from . import journal
+
+log = logging.getLogger("auditable")
 
 
 def quarantine(resource: str, *, by: str, reason: str | None = None) -> None:
@@ -17,7 +21,11 @@ def quarantine(resource: str, *, by: str, reason: str | None = None) -> None:
 
     A final `*` covers every resource that starts with the rest, as in "price/*".
     """
-    _write("quarantine", _name(resource), by, reason)
+    name = _name(resource)
+    _write("quarantine", name, by, reason)
+    high = name[:-1] + "\U0010ffff" if name.endswith("*") else name
+    if not query("SELECT 1 FROM touches WHERE resource BETWEEN ? AND ? LIMIT 1", [name.removesuffix("*"), high]):
+        log.warning("%s is quarantined, but nothing recorded has that name. Compare the `touches` table.", name)
 
 
 def release(resource: str, *, by: str) -> None:

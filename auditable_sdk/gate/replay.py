@@ -46,14 +46,16 @@ async def _replay(runner: Runner, recorded: Recorded, state: State | None, polic
             state = await Live(runner).state(recorded) if recorded.reads else {}
         except Obstacle as obstacle:
             return Judgement(Verdict.HUMAN_REVIEW, str(obstacle))
-    return await judge_on(runner, recorded, state, policy)
+    return await _judge_on(runner, recorded, state, policy)
 
 
-async def judge_on(runner: Runner, recorded: Recorded, state: State, policy: Policy) -> Judgement:
-    opinion = await ask(runner, policy, state, recorded.action, [])
+async def _judge_on(runner: Runner, recorded: Recorded, state: State, policy: Policy) -> Judgement:
+    known: list[str] = []
+    now = journal.captured(state, known)
+    opinion = await ask(runner, policy, state, recorded.action, known)
     if opinion.answer is not Answer.FAILS:
         return Judgement(Verdict.ALLOW if opinion.answer is Answer.HOLDS else Verdict.HUMAN_REVIEW, opinion.reason)
-    changes = describe_changes(recorded.reads, recorded.moments["snapshot"], journal.captured(state, []))
+    changes = describe_changes(recorded.reads, recorded.moments["snapshot"], now)
     return Judgement(await verdict_for_failure(runner, policy, recorded.action, []), joined(opinion.reason, changes))
 
 

@@ -14,7 +14,7 @@ from ..capture.codec import capture_text
 from . import caution, compensation, journal
 from .action import Verdict
 from .groups import Group
-from .planning import Planner, Ruling, is_rejected
+from .planning import Planner, Ruling, is_shadow
 from .quarantine import describe_quarantines
 from .recorded import Recorded, load
 from .results import Results
@@ -70,9 +70,9 @@ class Reverser:
                 self.results.add(stored, Verdict.HUMAN_REVIEW, stored.reason or ruling.reason)
             elif ruling.verdict is Verdict.ALLOW:
                 self.results.add(stored, ruling.verdict, ruling.reason)
-            elif stored.shadow or (recorded.gate and recorded.gate.shadow):
+            elif is_shadow(recorded):
                 await self._only_record(ruling)
-            elif not is_rejected(recorded) and (suspect := await self._quarantines(recorded)):
+            elif not recorded.stored.rejected and (suspect := await self._quarantines(recorded)):
                 self.results.add(stored, Verdict.HUMAN_REVIEW, f"left as it is, since {describe_quarantines(suspect)}")
             elif not ruling.condemned:
                 await self._ask_a_person(planner, recorded, ruling.reason)
@@ -108,7 +108,7 @@ class Reverser:
         recorded = ruling.recorded
         try:
             await caution.check(planner, recorded, unsettled)
-            if self.cap is not None and self.reversals >= self.cap and not is_rejected(recorded):
+            if self.cap is not None and self.reversals >= self.cap and not recorded.stored.rejected:
                 raise NeedsPerson(f"this sweep has reached max_compensations={self.cap}")
         except NeedsPerson as obstacle:
             await self._ask_a_person(planner, recorded, joined(ruling.reason, f"not reversed, since {obstacle}"))
@@ -119,7 +119,7 @@ class Reverser:
         except Outage as outage:
             self.results.trouble(recorded.stored, str(outage))
             return True
-        self.reversals += not is_rejected(recorded)
+        self.reversals += not recorded.stored.rejected
         if self.dry_run:
             self.results.add(recorded.stored, ruling.verdict, ruling.reason)
             return True

@@ -31,9 +31,14 @@ class Runner:
         cls = type(result)  # not isinstance, which would run the value's own code
         if cls is GeneratorType:
             return list(result)
-        if cls is AsyncGeneratorType:
-            return await self.wait(_listed(result))
-        return await self.wait(result) if hasattr(cls, "__await__") else result
+        if cls is not AsyncGeneratorType and not hasattr(cls, "__await__"):
+            return result
+        try:
+            return await self.wait(_listed(result) if cls is AsyncGeneratorType else result)
+        except asyncio.CancelledError as error:
+            if self.is_async and (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("something that it awaited was cancelled") from error
 
     async def wait(self, awaitable: Awaitable[Any]) -> Any:
         self._loop = self._loop or asyncio.Runner(loop_factory=asyncio.new_event_loop)

@@ -40,12 +40,20 @@ async def asweep(
 
 
 async def one_pass(
-    runner: Runner, dry_run: bool, cap: int | None, run_approved: bool, should_stop: Callable[[], bool] = lambda: False
+    runner: Runner,
+    dry_run: bool,
+    cap: int | None,
+    run_approved: bool,
+    should_stop: Callable[[], bool] = lambda: False,
+    results: Results | None = None,
 ) -> list[SweepResult]:
-    """`should_stop` is asked between actions, so a compensation is never cut short."""
+    """`should_stop` is asked between actions, so a compensation is never cut short.
+
+    A caller that gives `results` can see what was done even if the ledger then fails.
+    """
     if cap is not None and cap < 0:
         raise ValueError(f"max_compensations={cap} is below zero. Give a count, or None for no cap.")
-    client, results = settings.client(), Results()
+    results = results or Results()
 
     async def under_lease(group: Group, work: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -60,6 +68,7 @@ async def one_pass(
                 await notices.deliver(runner)
 
     with journal.reaching_ledger(), scope.entered(None, scope.Scope()), scope.only_looking():
+        client = settings.client()
         await runner.blocking(client.flush)
         if not client.directory.holds_ledger():
             log.warning("there is no ledger in %s, so there is nothing to sweep", client.directory)
@@ -73,7 +82,7 @@ async def one_pass(
         if doubts:
             summaries = await needing_attention(runner, clock.now())
         reverser = Reverser(runner, results, dry_run, cap, should_stop)
-        for group in connected([summary for summary in summaries if summary.status == "committed"]):
+        for group in connected([summary for summary in summaries if summary.status in ("committed", "compensated")]):
             await under_lease(group, functools.partial(reverser.judge, group))
         # Last, so that they are judged on the state that the reversals left. Each takes its own leases.
         for summary in summaries if run_approved and not dry_run else []:

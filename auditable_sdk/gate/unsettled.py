@@ -9,6 +9,7 @@ from auditable_ledger.errors import Conflict
 from ..capture import settings
 from ..capture.codec import describe
 from ..capture.context import Frame
+from ..capture.unavailable import ValueUnavailable
 from . import doubt, journal, scope
 from .action import Verdict, copy_of
 from .attempt import Attempt
@@ -60,13 +61,18 @@ async def _call_again(runner: Runner, recorded: Recorded) -> str | None:
     again = "so the agent must make the call again"
     if gate.target.is_method or gate.shadow:
         return f"the gate is {'in shadow mode' if gate.shadow else 'on a method, whose self is not recorded'}, {again}"
+    if gate.has_twins:
+        return f"a factory made several gates of this name, {again}"
     with scope.entered(Frame(stored.run), scope.Scope()):
         arguments = dict(copy_of(recorded.action).args)
         if "lost" in (mark[1] for mark in recorded.detail.args_marks) or arguments.keys() != set(
             gate.target.parameters
         ):
             return f"its arguments are not all in the ledger, {again}"
-        attempt = Attempt(gate, arguments)
+        try:
+            attempt = Attempt(gate, arguments)
+        except ValueUnavailable as error:
+            return f"{error}, {again}"
         keyed = await runner.blocking(settings.client().ask, protocol.Keyed(attempt.args_digest), str)
         if keyed != stored.args_digest:
             return f"its arguments cannot be rebuilt as they were given, {again}"

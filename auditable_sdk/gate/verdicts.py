@@ -1,9 +1,9 @@
 """Ask a policy, and turn its answers into a verdict. Touches no ledger."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..capture.codec import describe
+from ..capture.codec import capture_text, describe
 from ..capture.copies import clone
 from ..capture.unavailable import noting_uses
 from .action import Action, Policy, State, Verdict, copy_of
@@ -23,6 +23,7 @@ class Opinion:
     answer: Answer
     reason: str
     error: Exception | None = None
+    lacks_a_value: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ async def ask(runner: Runner, policy: Policy, state: State, action: Action, know
             opinion = Opinion(Answer.UNDECIDABLE, str(error) or "the policy asked for a person")
         except Exception as error:
             opinion = Opinion(Answer.CRASHED, f"the policy raised {describe(error, known)}", error)
-    return Opinion(Answer.UNDECIDABLE, f"the policy needs a value, but {needed[0]}") if needed else opinion
+    if needed:
+        return Opinion(Answer.UNDECIDABLE, f"the policy needs a value, but {needed[0]}", lacks_a_value=True)
+    return replace(opinion, reason=capture_text(opinion.reason, known)) if known else opinion
 
 
 def _opinion(returned: object) -> Opinion:

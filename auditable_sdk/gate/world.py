@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..capture.codec import describe
+from ..capture.codec import capture, capture_text, describe
 from ..capture.copies import clone
 from ..capture.fingerprint import fingerprint
+from ..capture.redaction import merged
 from ..capture.resources import Unfillable
 from ..capture.sources import NoSource
 from ..capture.unavailable import ValueUnavailable, noting_uses
@@ -47,6 +48,11 @@ class Live:
         self._states: dict[str, Any] = {}
         self._outages: dict[str, str] = {}
         self._checked: set[str] = set()
+        self._secrets: dict[str, list[str]] = {}
+
+    def secrets(self, recorded: Recorded) -> list[str]:
+        """Those in the action's live state. A callback may quote them in a reason or an error."""
+        return merged([], (secret for name in recorded.reads.values() for secret in self._secrets.get(name, ())))
 
     def forget(self, resources: Iterable[str]) -> None:
         for resource in resources:
@@ -61,6 +67,7 @@ class Live:
             if resource not in self._states and resource not in self._outages:
                 try:
                     self._states[resource] = await gate.read(self._runner, alias, recorded.action.args)
+                    capture(self._states[resource], self._secrets.setdefault(resource, []))
                 except ValueUnavailable as error:
                     raise NeedsPerson(f"{resource} cannot be read, since {error}") from None
                 except NoSource as error:
@@ -84,7 +91,7 @@ def _check_names(gate: Gate, recorded: Recorded) -> None:
         raise NeedsPerson(f"the gate has changed since it ran: it read {recorded.reads}, and now reads {names}")
 
 
-async def rewound(runner: Runner, recorded: Recorded, state: State) -> State:
+async def rewound(runner: Runner, recorded: Recorded, state: State, known: list[str]) -> State:
     """`state` without this action's effect. `state` itself is not changed."""
     rewind = gate_of(recorded).rewind
     if rewind is None:
@@ -98,9 +105,9 @@ async def rewound(runner: Runner, recorded: Recorded, state: State) -> State:
     if needed:
         raise NeedsPerson(f"rewind needs a value, but {needed[0]}")
     if isinstance(failure, ReplayUndecidable):
-        raise NeedsPerson(f"rewind asked for a person: {failure}")
+        raise NeedsPerson(capture_text(f"rewind asked for a person: {failure}", known))
     if failure:
-        raise Outage(f"rewind raised {describe(failure, [])}")
+        raise Outage(f"rewind raised {describe(failure, known)}")
     if not (isinstance(result, dict) and result.keys() >= state.keys()):
         raise Outage(f"rewind must return the state, a dict with {', '.join(state)}; it gave {type(result).__name__}")
     first: dict[str, str] = {}
@@ -134,7 +141,9 @@ class World:
 
     async def take_out_own(self, recorded: Recorded) -> None:
         """Like `take_out`, for the action being judged: its own faults are its own."""
-        self._keep(recorded, await rewound(self.runner, recorded, await self.state(recorded)))
+        self._keep(
+            recorded, await rewound(self.runner, recorded, await self.state(recorded), self.live.secrets(recorded))
+        )
 
     async def take_out(self, recorded: Recorded) -> None:
         which = f"{recorded.stored.gate} ({recorded.id}) is in the way and cannot be rewound"
@@ -149,7 +158,7 @@ class World:
                 self._obstruct(recorded.writes, type(obstacle)(f"{which}: {obstacle}"))
                 return
             try:
-                self._keep(recorded, await rewound(self.runner, recorded, state))
+                self._keep(recorded, await rewound(self.runner, recorded, state, self.live.secrets(recorded)))
             except Obstacle as obstacle:
                 self._obstruct(recorded.writes, NeedsPerson(f"{which}: {obstacle}"))
 

@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import sys
 
 
 def main(path: str, idle_timeout: str, start_lock: str) -> None:
@@ -11,12 +10,10 @@ def main(path: str, idle_timeout: str, start_lock: str) -> None:
     from .server import Server
 
     logging.basicConfig(format="%(asctime)s %(message)s")
+    if not Directory(path).spool.is_dir():
+        return  # the ledger was deleted while this process started, and must stay so
     server = Server(Directory(path), mode="sidecar", idle_timeout=float(idle_timeout))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, lambda *_: server.stop())
     server.serve(ready=lambda: os.close(int(start_lock)))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -110,6 +110,8 @@ class Client:
     def catch_up(self) -> None:
         """Flush before a read, but start no writer for a ledger that has nothing waiting."""
         self._require_spooled()
+        if self.directory.checkpoint.exists() and not os.path.lexists(self.directory.signing_key):
+            return  # an auditor's copy, which nothing can be added to
         unborn = not self.directory.checkpoint.exists() and launch.is_starting(self.directory)
         with contextlib.suppress(PermissionError):  # a reader need not be allowed to reach the socket
             if unborn or self.directory.segments() or transport.is_listening(self.directory):
@@ -159,6 +161,9 @@ class Client:
         except ConnectionError:
             return None
         except OSError as error:
+            if isinstance(error, TimeoutError) and isinstance(ask, protocol.Report):
+                problem = self._unreachable(error, self.timeout)
+                return protocol.Status(int(self.directory.writer_lock.read_text() or 0), "unknown", None, 0, problem)
             raise Unavailable(self._unreachable(error, self.timeout)) from None
         return _decoded(reply, protocol.Status)
 
@@ -178,7 +183,8 @@ class Client:
                     reply = self._exchange(connection, request, left, timeout)
                     self._keep(connection)
                     return _decoded(reply, answer)
-                starts += self._start()
+                # An embedded writer also stops, on purpose, at every fork.
+                starts += self._start() and not (self._embedded and self._embedded.failure is None)
                 if starts > _STARTS:
                     why = self._embedded.failure if self._embedded else launch.last_words(self.directory)
                     raise Unavailable(f"the ledger process in {self.directory} keeps stopping: {why}")

@@ -16,7 +16,7 @@ SPOOL_SUFFIX = ".v1"
 
 class Directory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = Path(os.path.expanduser(path)).absolute()
         self.database = self.path / "ledger.db"
         self.checkpoint = self.path / "checkpoint"
         self.signing_key = self.path / "signing.key"
@@ -33,8 +33,9 @@ class Directory:
 
     def holds_ledger(self) -> bool:
         """True also for one whose first records are still on their way."""
-        files = self.database, self.checkpoint, self.socket
-        return any(map(os.path.exists, files)) or bool(self.segments())
+        files = self.database, self.socket
+        remains = os.path.isdir(self.spool) and (os.path.exists(self.checkpoint) or os.path.exists(self.signing_key))
+        return any(map(os.path.exists, files)) or remains or bool(self.segments())
 
     def segments(self) -> list[str]:
         try:
@@ -103,6 +104,14 @@ class Directory:
         except FileNotFoundError:
             return None
         return seen.decode(errors="replace")
+
+
+def is_same_file(descriptor: int, path: str | Path) -> bool:
+    """False once the file was deleted, moved or replaced, or the descriptor closed behind our back."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except OSError:
+        return False
 
 
 def sync_directory(path: Path) -> None:

@@ -110,9 +110,10 @@ class Intake:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._segments: dict[str, Segment] = {}
-        self._unreadable: set[str] = set()
+        self.unreadable: dict[str, str] = {}
 
     def refresh(self) -> None:
+        logged, self.unreadable = self.unreadable, {}
         for name in self._directory.segments():
             if name not in self._segments:
                 self._segments[name] = Segment(self._directory.spool / name)
@@ -121,9 +122,9 @@ class Intake:
                 segment.scan()
             except OSError as error:
                 del self._segments[name]
-                if name not in self._unreadable:
-                    self._unreadable.add(name)
-                    log.error("cannot read a spool file, so its records wait: %s", error)
+                self.unreadable[name] = f"a spool file cannot be read, so its records wait: {error}"
+                if name not in logged:
+                    log.error("%s", self.unreadable[name])
 
     def everything(self) -> Targets:
         return {segment: segment.whole for segment in self._segments.values() if segment.done < segment.whole}

@@ -11,21 +11,26 @@ from typing import TYPE_CHECKING
 
 from .directory import Directory
 from .errors import Unavailable
+from .merkle import EMPTY_ROOT
 
 if TYPE_CHECKING:
-    from .checkpoint import Signer
-
-
-def load_signer(directory: Directory, *, create: bool) -> "Signer":
-    # Imported here so that clients, which never sign, do not pay for the import.
-    from cryptography.hazmat.primitives import serialization
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
     from .checkpoint import Signer
 
+
+def load_signer(directory: Directory, *, create: bool) -> "Signer":
+    """A new key is saved only after its first checkpoint, so a key with no checkpoint always means a loss."""
+    # Imported here so that clients, which never sign, do not pay for the import.
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
     path = directory.signing_key
-    if create and not path.exists():
-        pem = Ed25519PrivateKey.generate().private_bytes(
+    if create:
+        new = Ed25519PrivateKey.generate()
+        note = _signer(new).checkpoint(0, EMPTY_ROOT)
+        directory.publish(directory.checkpoint, note.encode(), directory.mode(), replace=True)
+        pem = new.private_bytes(
             serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         )
         directory.publish(path, pem, 0o600)
@@ -37,8 +42,13 @@ def load_signer(directory: Directory, *, create: bool) -> "Signer":
         private = None
     if not isinstance(private, Ed25519PrivateKey):
         raise Unavailable(f"{path} is not an Ed25519 private key in PEM form. Restore it from a backup.")
-    name = "auditable/" + sha256(private.public_key().public_bytes_raw()).hexdigest()[:16]
-    return Signer(name, private)
+    return _signer(private)
+
+
+def _signer(private: "Ed25519PrivateKey") -> "Signer":
+    from .checkpoint import Signer
+
+    return Signer("auditable/" + sha256(private.public_key().public_bytes_raw()).hexdigest()[:16], private)
 
 
 class DigestKey:

@@ -28,6 +28,7 @@ main(*sys.argv[1:])
 """
 _NEEDED = "auditable_ledger", "msgspec", "cryptography", "_cffi_backend"
 _NOT_INHERITED = "PYTHONPATH", "PYTHONINSPECT", "PYTHONSTARTUP"
+_LONGEST_EXIT = 600  # it first commits all that is spooled
 _LOG_BYTES = 1 << 20
 
 
@@ -125,6 +126,7 @@ class Embedded:
     def _serve(self, server: "Server") -> None:
         try:
             server.serve()
+            self.failure = None
         except Exception as error:
             self.failure = str(error)
 
@@ -138,14 +140,23 @@ class Embedded:
 
 def wait_for_exit(directory: Directory, pid: int | None) -> None:
     """Return once the writer has let go of the ledger and, if `pid` is given, that process has ended."""
-    while pid is not None and _is_running(pid):
+    deadline = time.monotonic() + _LONGEST_EXIT
+
+    def pause() -> None:
+        if time.monotonic() > deadline:
+            raise Unavailable(f"the ledger process has not exited. Its pid is in {directory.writer_lock}.")
         time.sleep(0.005)
+
+    while pid is not None and _is_running(pid):
+        pause()
     with contextlib.suppress(FileNotFoundError), open(directory.writer_lock, "rb") as lock:
         while pid is None and not transport.is_listening(directory):
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                with contextlib.suppress(OSError):
+                    directory.socket.unlink()  # left by a writer that was killed
                 return
-            time.sleep(0.005)
+            pause()
 
 
 def is_starting(directory: Directory) -> bool:

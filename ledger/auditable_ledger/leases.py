@@ -8,6 +8,7 @@ POSIX drops all of a process's locks on a file when it closes any descriptor of
 that file. Each path therefore has one table and one descriptor per process.
 """
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -15,7 +16,7 @@ import threading
 from collections.abc import Iterable
 from hashlib import blake2b
 
-from .directory import Directory
+from .directory import Directory, is_same_file
 
 
 class Holder:
@@ -39,20 +40,30 @@ def alive(step_id: str) -> str:
 class Leases:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
+        self._path = str(directory.leases)
+        self._opened: os.stat_result
         self._descriptor: int | None = None
         self.forget()
 
     def forget(self) -> None:
+        """In a forked child, which holds no lock and may go on to close descriptors that it does not know."""
+        self._close()
         self._mutex = threading.RLock()
         self._held: dict[int, list[Holder]] = {}
 
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        with contextlib.suppress(OSError):
+            if descriptor is not None and os.path.samestat(os.fstat(descriptor), self._opened):
+                os.close(descriptor)
+
     def _file(self) -> int:
-        if self._descriptor is not None and not self._held and os.fstat(self._descriptor).st_nlink == 0:
-            os.close(self._descriptor)  # the ledger was deleted; others will lock its successor's file
-            self._descriptor = None
+        if self._descriptor is not None and not self._held and not is_same_file(self._descriptor, self._path):
+            self._close()  # the ledger was deleted or moved; others will lock its successor's file
         if self._descriptor is None:
             self._directory.create()
             self._descriptor = self._directory.open(self._directory.leases, os.O_RDWR, group=0o060)
+            self._opened = os.fstat(self._descriptor)
         return self._descriptor
 
     def try_acquire(self, holder: Holder, names: Iterable[str]) -> str | None:

@@ -5,6 +5,7 @@ Clients send plain SHA-256 digests of keys, arguments and states. The writer key
 """
 
 from typing import Literal
+from urllib.parse import unquote
 
 import msgspec
 from msgspec import Raw, Struct
@@ -56,7 +57,7 @@ class StoredAction(Struct):
     state_digest: str | None
     compensation_seq: int | None
     outcome_seq: int | None
-    last_decision: str | None
+    rejected: bool
     in_review: bool
     shadow: bool
     intent: Payload | None
@@ -74,7 +75,11 @@ class Quarantine(Struct):
     since: str
 
     def covers(self, resource: str) -> bool:
-        return resource == self.resource or (self.resource.endswith("*") and resource.startswith(self.resource[:-1]))
+        """People write "rate/EUR/USD" for "rate/EUR%2FUSD", and to hold too much is the safe mistake."""
+        names = resource, unquote(resource)
+        return self.resource in names or (
+            self.resource[-1] == "*" and any(n.startswith(self.resource[:-1]) for n in names)
+        )
 
 
 class Context(Struct):
@@ -128,10 +133,11 @@ class Attention(Struct, tag=True):
 
 
 class Writers(Struct, tag=True):
-    """The actions that wrote these resources, or may have, from `since` on; and older unsettled ones."""
+    """The actions that wrote these resources, or may have, from `since` on; and older ones not yet settled."""
 
     resources: list[str]
     since: int
+    now: str
 
 
 class Quarantines(Struct, tag=True):

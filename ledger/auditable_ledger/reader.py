@@ -13,9 +13,10 @@ Params = Sequence[Any] | Mapping[str, Any]
 Query = Callable[[str, Params], Iterator[dict[str, Any]]]
 
 
-def _authorise(action: int, *_: str | None) -> int:
+def _authorise(action: int, name: str | None, *_: str | None) -> int:
     # The connection is read-only, but ATTACH and VACUUM INTO could still make other files.
-    return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_ATTACH else sqlite3.SQLITE_OK
+    writes = action == sqlite3.SQLITE_PRAGMA and str(name).lower() in ("wal_checkpoint", "journal_mode")
+    return sqlite3.SQLITE_DENY if writes or action == sqlite3.SQLITE_ATTACH else sqlite3.SQLITE_OK
 
 
 def rows(directory: Directory | None, sql: str, params: Params = ()) -> Iterator[dict[str, Any]]:

@@ -65,6 +65,8 @@ class Change(Struct, omit_defaults=True):
     review: str | None = None
     by: str | None = None
     gate: str | None = None
+    # With status `compensated`: the source was seen to show it. Until then sweeps keep an eye on it.
+    confirmed: bool = False
     # The rest is set by records of kind `action`.
     blind: bool = False
     shadow: bool = False
@@ -151,6 +153,8 @@ class Detail(Struct, omit_defaults=True):
     decision: Decision | None = None
     # Set on a gated call made inside a compensation: the action being reversed.
     undoes: str | None = None
+    # The actions inside whose functions it was called.
+    within: list[str] = []
     # On a quarantine or its release: the resource. On an action: the `seq` of each quarantine that it met.
     resource: str | None = None
     quarantines: list[int] = []

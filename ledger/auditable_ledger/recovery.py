@@ -25,7 +25,8 @@ def recover(writer: Writer) -> str:
             cause = str(error).partition("; `auditable")[0]
         else:
             return "The ledger verifies, so there is nothing to recover."
-        own, kept = _opened(store.note(), writer), _opened(outside, writer)
+        own_note = store.note()
+        own, kept = _opened(own_note, writer), _opened(outside, writer)
         walk = Walk(checkpoint.size for checkpoint in (own, kept) if checkpoint)
         store.clear_derived(store.head()[0])
         try:
@@ -34,12 +35,13 @@ def recover(writer: Writer) -> str:
             raise Unavailable(f"{error}. A broken chain cannot be recovered: restore a backup first.") from None
         size = walk.frontier.size
         signed = size == 0 or any(c and c.size == size and walk.roots[size] == c.root for c in (own, kept))
-        complete = kept is not None and walk.roots.get(kept.size) == kept.root
+        complete = kept is not None and all(walk.roots.get(c.size) == c.root for c in (own, kept) if c)
         if signed and complete:
             kind, facts = "repair", dict[str, object](cause=cause)
             done = f"Rebuilt the derived tables from {size} records, none of them lost."
         else:
-            kind, facts = "gap", _loss(cause, size, signed, outside, kept)
+            longest = (own_note, own) if own and own.size > (kept.size if kept else size) else (outside, kept)
+            kind, facts = "gap", _loss(cause, size, signed, *longest)
             done = f"Recorded a gap after {size} records ({cause}). Keys used in lost records are free again."
             if not signed:
                 done += " No signature covered the records that remain: the gap says so."

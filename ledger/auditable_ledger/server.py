@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from msgspec import Raw
 
 from . import faults, protocol, transport
-from .directory import Directory
+from .directory import Directory, is_same_file
 from .errors import Busy, Unavailable
 from .intake import Targets
 from .leases import leases_of
@@ -119,10 +119,7 @@ class Server:
 
     def _is_at_home(self) -> bool:
         """False once the directory was deleted, moved or replaced."""
-        try:
-            return os.path.samestat(os.fstat(self._lock), os.stat(self._directory.writer_lock))
-        except OSError:
-            return False
+        return is_same_file(self._lock, self._directory.writer_lock)
 
     def _finish(self) -> None:
         # A client that found us listening after it wrote a record relies on this last pass.
@@ -154,13 +151,17 @@ class Server:
             self._background()
 
     def _accept(self) -> None:
-        try:
-            connection = self._listener.accept()[0]
-        except OSError:
-            time.sleep(0.001)  # out of descriptors, perhaps: let others close theirs
-            return
-        connection.setblocking(False)
-        self._selector.register(connection, selectors.EVENT_READ, Peer(connection))
+        """Take all who wait: under load a turn is long, and clients' probes would queue ahead of real requests."""
+        while True:
+            try:
+                connection = self._listener.accept()[0]
+            except BlockingIOError:
+                return
+            except OSError:
+                time.sleep(0.001)  # out of descriptors, perhaps: let others close theirs
+                return
+            connection.setblocking(False)
+            self._selector.register(connection, selectors.EVENT_READ, Peer(connection))
 
     def _drop(self, peer: Peer) -> None:
         if peer.connection.fileno() != -1:

@@ -120,7 +120,7 @@ class Service:
             if ask.key_digest:
                 action_id = questions.owner_of_key(store, writer.digest_key.digest(ask.key_digest))
             else:
-                action_id = questions.held_without_key(store, args_digest)
+                action_id = questions.held_without_key(store, args_digest, ask.run)
             prior = None
             if action_id:
                 row = questions.standing(store, action_id)
@@ -142,6 +142,8 @@ class Service:
             return self.lookup(ask)
         if isinstance(ask, protocol.Flush):
             self.tidy()
+            for problem in self.intake.unreadable.values():
+                raise Unavailable(f"{problem}. Check its permissions.")
             return None
         with self._writing(sound=not isinstance(ask, protocol.Recover)) as writer:
             match ask:
@@ -149,8 +151,8 @@ class Service:
                     return [found for id in actions if (found := questions.load(writer.store, id))]
                 case protocol.Attention(now):
                     return questions.needing_attention(writer.store, now)
-                case protocol.Writers(resources, since):
-                    return questions.writers(writer.store, resources, since)
+                case protocol.Writers(resources, since, now):
+                    return questions.writers(writer.store, resources, since, now)
                 case protocol.Quarantines():
                     return questions.quarantines(writer.store)
                 case protocol.Keyed(digest):

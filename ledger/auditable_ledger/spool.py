@@ -8,6 +8,7 @@ A process holds a lock on the segment that it is writing, so a segment that
 can be locked is complete.
 """
 
+import contextlib
 import fcntl
 import logging
 import os
@@ -17,7 +18,7 @@ from collections import deque
 from zlib import crc32
 
 from . import clock
-from .directory import SPOOL_SUFFIX, Directory, sync_directory
+from .directory import SPOOL_SUFFIX, Directory, is_same_file, sync_directory
 from .record import Body, Entry, encode
 
 # Length, CRC-32 and tag. The tag lets a gate wait for the few records that it needs, not for a backlog.
@@ -42,6 +43,7 @@ class Spool:
         self._directory = directory
         self._descriptor: int | None = None
         self._size = self._partial = 0
+        self._path = ""
         self.forget()
 
     def forget(self) -> None:
@@ -63,7 +65,9 @@ class Spool:
             if descriptor is not None and self._size <= SEGMENT_BYTES and not self._waiting:
                 try:
                     written = os.write(descriptor, data)
-                except OSError:
+                except OSError as error:
+                    if error.errno is None:  # a signal handler's TimeoutError
+                        raise
                     written = 0
                 if written == len(data):
                     self._size += written
@@ -89,14 +93,16 @@ class Spool:
     def check(self) -> OSError | None:
         """Write what waits, and notice a deleted segment. Returns the error if records still wait."""
         with self._lock:
-            if self._descriptor is not None and os.fstat(self._descriptor).st_nlink == 0:
+            if self._descriptor is not None and not is_same_file(self._descriptor, self._path):
                 self._close()
-                self.append(gap("a spool file was deleted while its process was writing to it"))
+                self.append(gap("a spool file was deleted or moved while its process was writing to it"))
             self._drain()
             return self._error
 
     def close(self) -> None:
         with self._lock:
+            if self._directory.spool.is_dir():  # a ledger that was deleted whole is not brought back
+                self.check()
             self._drain()
             self._close()
             if self._waiting or self._lost:
@@ -138,7 +144,7 @@ class Spool:
         descriptor = self._directory.open(draft, os.O_WRONLY | os.O_APPEND, group=0o060)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            draft.rename(draft.with_suffix(SPOOL_SUFFIX))
+            self._path = str(draft.rename(draft.with_suffix(SPOOL_SUFFIX)))
         except OSError:
             os.close(descriptor)
             raise
@@ -148,4 +154,5 @@ class Spool:
         descriptor, self._descriptor = self._descriptor, None
         self._size = self._partial = 0
         if descriptor is not None:
-            os.close(descriptor)
+            with contextlib.suppress(OSError):
+                os.close(descriptor)

@@ -125,12 +125,12 @@ def snapshot(directory: Directory) -> Iterator[Store]:
         raise VerificationError(f"{directory.database} cannot be read: {error}") from None
 
 
-def verify(directory: Directory, *, key: VerifierKey | None = None, earlier: str | None = None) -> Verified:
-    """Raise VerificationError unless the ledger is whole. `earlier` is a checkpoint that it must extend."""
+def verify(directory: Directory, *, key: VerifierKey | None = None, earlier: Sequence[str] = ()) -> Verified:
+    """Raise VerificationError unless the ledger is whole. `earlier` holds checkpoints that it must extend."""
     # Read first: the database commits before this file is written, so it can only be ahead of it.
     outside = directory.read_checkpoint()
-    notes = {"the checkpoint that you gave": earlier} if earlier is not None else {}
-    if outside is not None or earlier is None:
+    notes = {f"checkpoint {number} of those that you gave": note for number, note in enumerate(earlier, 1)}
+    if outside is not None or not earlier:
         notes[f"the checkpoint in {directory.checkpoint}"] = outside or ""
     with snapshot(directory) as store:
         return verify_store(store, notes, key)
@@ -196,9 +196,8 @@ def _compare(store: Store, expected: Store) -> None:
     for name, definition in expected.definitions().items():
         if found.get(name) != definition:
             raise VerificationError(f"the {definition[0]} {name} is missing or was redefined; {repair}")
-    for name, (kind, _) in found.items():
-        if kind == "trigger":
-            raise VerificationError(f"the trigger {name} could alter what is written; {repair}")
+    for name in store.meddlers():
+        raise VerificationError(f"the {found[name][0]} {name} could alter what is written; {repair}")
     for table in schema.DERIVED_ORDER:
         if difference := _first_difference(store, expected, table):
             raise VerificationError(f"{difference.cause}; {repair}", difference.seq)

@@ -36,13 +36,15 @@ class Writer:
         self._outside: int | None = None
         self._path = str(directory.database)
         try:
-            self._inode = directory.database.stat().st_ino
-            new = self.store.head()[0] == 0 and not directory.checkpoint.exists()
-            self.signer = load_signer(directory, create=new)
+            signed_nothing = (directory.read_checkpoint() or "\n0\n").split("\n")[1:2] == ["0"]
+            new = self.store.head()[0] == 0 and signed_nothing and not directory.signing_key.exists()
             self.digest_key = DigestKey(directory, create=new)
-            if new:
-                self.keep_outside(self.signer.checkpoint(0, Frontier().root()))
+            self.signer = load_signer(directory, create=new)
+            self._inodes = self._files()
             self.reload()
+            # The last writer may have died between a commit and this file, and a resend is about to be acknowledged.
+            if self.damage is None and (note := self.store.note()) and note != directory.read_checkpoint():
+                self._overwrite_outside(note)
             if self.damage is None and self.frontier.size == 0:
                 self.commit([self.genesis()])
         except BaseException:
@@ -100,9 +102,13 @@ class Writer:
                 return "the database does not match its own signed checkpoint"
         return None
 
+    def _files(self) -> tuple[int, int]:
+        return os.stat(self._path).st_ino, os.stat(f"{self._path}-wal").st_ino
+
     def is_replaced(self) -> bool:
+        """Commits to a deleted database or WAL would succeed, and be seen by no one."""
         try:
-            return os.stat(self._path).st_ino != self._inode
+            return self._files() != self._inodes
         except FileNotFoundError:
             return True
 

@@ -341,3 +341,46 @@ def test_a_secret_seen_only_by_a_tool_inside_a_gate_is_masked_in_the_gates_resul
     charge = audit.tool(lambda api_key: f"charged with {api_key}")
     assert audit.gate(policy=allow)(lambda: charge("plain-old-value"))() == "charged with plain-old-value"
     assert column("select result from actions") == ['"charged with [redacted]"']
+
+
+def test_the_function_gets_what_was_judged_even_if_the_caller_changes_it_meanwhile(ledger):
+    @audit.gate(policy=allow)
+    async def send(order, *more, untouched, **named):
+        untouched.append("mine")
+        return order, more, named
+
+    async def main():
+        order, extra, named, untouched = {"amount": 10}, [Decimal(1)], ["alice"], []
+        task = asyncio.create_task(send(order, extra, untouched=untouched, to=named))
+        await asyncio.sleep(0)
+        order["amount"], extra[0] = 9000, Decimal(2)
+        named.append("mallory")
+        assert await task == ({"amount": 10}, ([1],), {"to": ["alice"]}) and untouched == ["mine"]
+
+    asyncio.run(main())
+
+
+def test_a_factory_cannot_make_different_gates_that_a_sweep_would_confuse(ledger):
+    def make(rail, **options):
+        return audit.gate(policy=allow, compensate=lambda action: rail, **options)(lambda: rail)
+
+    make("card", watch="1d"), make("card", watch="1d"), make("wire", watch="1d", name="wire")
+    with pytest.raises(ValueError, match="both gates named"):
+        make("wire", watch="1d")
+    audit.gate(policy=allow)(function := lambda: [1])
+    with pytest.raises(ValueError, match="both gates named"):
+        audit.gate(policy=deny)(function)
+
+
+def test_a_factory_cannot_make_different_sources_of_one_shape(ledger):
+    def make(user):
+        return audit.source("cart")(lambda: user)
+
+    make("ada"), make("ada")
+    with pytest.raises(ValueError, match="both sources"):
+        make("bo")
+
+
+def test_a_fallback_whose_one_parameter_could_mean_either_thing_is_a_mistake(ledger):
+    with pytest.raises(TypeError, match="Call it `action`"):
+        audit.gate(policy=deny, fallback=lambda text: text)(lambda prompt: prompt)

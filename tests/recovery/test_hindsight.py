@@ -78,7 +78,7 @@ def test_blame_follows_a_snapshot_a_decision_and_a_reversal(payments, funds, led
     funds.cut(2000)
     audit.sweep()
     assert blamed("news") == [("r", "choose"), ("r", "pay"), ("r", "refund")]
-    assert blamed("budget/ops", "--until", "12h") == [("r", "get_budget"), ("r", "pay"), ("r", "refund")]
+    assert blamed("budget/ops", "--until", "12h") == [("r", name) for name in ("get_budget", "choose", "pay", "refund")]
 
 
 POLICIES = f"""

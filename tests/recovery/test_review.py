@@ -100,13 +100,29 @@ def test_an_approval_on_a_stale_quote_returns_to_review(shop):
     assert column("select decided_by from reviews order by seq") == ["dana", "erin"]
 
 
-def test_an_outage_does_not_use_up_an_approval(shop):
+def test_an_outage_during_a_sweep_does_not_use_up_an_approval(shop):
     audit.approve(shop.hold().action_id, by="dana")
     shop.down = True
-    pytest.raises(audit.ActionBlocked, shop.buy, 1, "tea", [[10]])
     assert "source of quote/tea raised" in audit.sweep(run_approved=True)[0].error
     shop.down = False
     assert shop.buy(1, "tea", [[10]]) == "bought"
+
+
+def test_a_call_that_the_agent_was_told_is_blocked_never_runs_later(shop):
+    audit.approve(shop.hold().action_id, by="dana")
+    shop.down = True
+    pytest.raises(audit.ActionBlocked, shop.buy, 1, "tea", [[10]])
+    shop.down = False
+    assert audit.sweep(run_approved=True) == [] == shop.bought and statuses() == ["blocked"]
+
+
+def test_a_rejected_call_with_no_key_stays_rejected_in_its_run(shop):
+    with audit.run():
+        audit.reject(pytest.raises(audit.ReviewRequired, shop.buy_without_key, 1, "tea", []).value.action_id, by="dana")
+        with pytest.raises(audit.ActionBlocked, match="a person rejected this call"):
+            shop.buy_without_key(1, "tea", [])
+    assert open_reviews() == []
+    pytest.raises(audit.ReviewRequired, shop.buy_without_key, 1, "tea", [])
 
 
 def test_a_rejection_is_for_good_and_a_decision_is_made_once(shop):

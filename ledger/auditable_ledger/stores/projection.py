@@ -87,9 +87,9 @@ def _quarantine(db: sqlite3.Connection, record: Record, detail: Detail) -> None:
 
 def _change(db: sqlite3.Connection, record: Record, change: Change, detail: Detail) -> None:
     row = db.execute(
-        "SELECT status, rev, step_id, watch, approval_ttl, seq FROM actions WHERE action_id = ?", (change.id,)
+        "SELECT status, rev, step_id, watch, approval_ttl, seq, rejected FROM actions WHERE action_id = ?", (change.id,)
     ).fetchone()
-    status, rev, step_id, watch, approval_ttl, first_seq = row or (None, 0, None, None, None, None)
+    status, rev, step_id, watch, approval_ttl, first_seq, rejected = row or (None, 0, None, None, None, None, False)
     body, at = record.body, record.body.at
     result = record.payload.result if record.payload else None
 
@@ -120,7 +120,7 @@ def _change(db: sqlite3.Connection, record: Record, change: Change, detail: Deta
             "intent_seq": record.seq,
         }
     if change.status == "committed" and status != "committed":
-        new["watch_until"] = clock.after(at, watch) if watch else None
+        new["watch_until"] = clock.END_OF_TIME if rejected else clock.after(at, watch) if watch else None
         if body.kind == "outcome":
             new |= {"result": result, "outcome_seq": record.seq}
     if change.status in ("blocked", "failed"):
@@ -129,13 +129,14 @@ def _change(db: sqlite3.Connection, record: Record, change: Change, detail: Deta
         new |= {"approved_by": change.by, "approved_until": clock.after(at, approval_ttl or 0)}
     if change.status == status == "committed" and change.review in ("approved", "rejected"):
         new["watch_until"] = at if change.review == "approved" else clock.END_OF_TIME
+        new["rejected"] = change.review == "rejected"
     if change.status == "compensated":
-        new["watch_until"] = None
+        new["watch_until"] = clock.after(at, watch) if watch and not change.confirmed else None
     if body.kind == "compensation" and record.payload and record.payload.states:
         new["compensation_seq"] = record.seq
-    if change.review:
-        new["last_decision"] = None if change.review == "open" else change.review
 
+    if change.status == "failed" and status == "in_doubt":
+        _pass_key_on(db, first_seq)
     if row is None:
         new |= {"action_id": change.id, "seq": record.seq}
         db.execute(f"INSERT INTO actions ({', '.join(new)}) VALUES ({', '.join('?' * len(new))})", [*new.values()])
@@ -146,6 +147,16 @@ def _change(db: sqlite3.Connection, record: Record, change: Change, detail: Deta
         db.execute("DELETE FROM touches WHERE step_id = ? AND mode = 'write'", (step_id,))
     if change.review or (change.status != status and status in ("pending_review", "in_doubt", "compensation_failed")):
         _review(db, record, change, detail)
+
+
+def _pass_key_on(db: sqlite3.Connection, seq: int | None) -> None:
+    """A shadow gate runs a repeat even while the first call is in doubt. If that failed, the key is the repeat's."""
+    db.execute(
+        """UPDATE actions SET key_digest = (SELECT key_digest FROM actions WHERE seq = ?1) WHERE seq = (
+            SELECT seq FROM actions WHERE seq > ?1 AND shadow AND status <> 'failed'
+                AND key = (SELECT key FROM actions WHERE seq = ?1 AND key_digest IS NOT NULL) ORDER BY seq LIMIT 1)""",
+        (seq,),
+    )
 
 
 def _review(db: sqlite3.Connection, record: Record, change: Change, detail: Detail) -> None:

@@ -43,9 +43,11 @@ def owner_of_key(store: Store, key_digest: str) -> str | None:
     return row[0] if row else None
 
 
-def held_without_key(store: Store, args_digest: str) -> str | None:
-    sql = f"SELECT action_id FROM actions WHERE args_digest = ? AND {HELD} AND +key_digest IS NULL"
-    row = store.db.execute(sql, (args_digest,)).fetchone()
+def held_without_key(store: Store, args_digest: str, run: str | None = None) -> str | None:
+    """With no key, only the run that was refused is known to be repeating the call that a person rejected."""
+    sql = f"""SELECT action_id FROM actions INDEXED BY held WHERE args_digest = ? AND {HELD} AND key_digest IS NULL
+        AND (status <> 'rejected' OR run_id = ?) ORDER BY seq DESC"""
+    row = store.db.execute(sql, (args_digest, run)).fetchone()
     return row[0] if row else None
 
 
@@ -53,14 +55,14 @@ def load(store: Store, action_id: str) -> StoredAction | None:
     row = store.db.execute(
         """SELECT action_id, intent_seq, rev, run_id, step_id, gate, status, verdict, reason, started_at,
             changed_at, watch_until, approved_by, approved_until, args_digest, state_digest,
-            compensation_seq, outcome_seq, last_decision,
+            compensation_seq, outcome_seq, rejected,
             EXISTS (SELECT 1 FROM reviews AS r WHERE r.action_id = a.action_id AND decision IS NULL), shadow
         FROM actions AS a WHERE action_id = ?""",
         (action_id,),
     ).fetchone()
     if row is None:
         return None
-    fields: list[Any] = [*row[:19], *map(bool, row[19:])]
+    fields: list[Any] = [*row[:18], *map(bool, row[18:])]
     fields += [_payload(store, seq) for seq in (row[1], row[17], row[16])]
     return StoredAction(*fields)
 
@@ -114,13 +116,13 @@ def _summaries(store: Store, sql: str, *params: object) -> list[Summary]:
 def needing_attention(store: Store, now: str) -> list[Summary]:
     return _summaries(
         store,
-        f"""{_SUMMARY} FROM actions AS a WHERE watch_until > ? AND +status = 'committed'
+        f"""{_SUMMARY} FROM actions AS a WHERE watch_until > ? AND +status IN ('committed', 'compensated')
         UNION ALL {_SUMMARY} FROM actions AS a WHERE {WAITING}""",
         now,
     )
 
 
-def writers(store: Store, resources: list[str], since: int) -> list[Summary]:
+def writers(store: Store, resources: list[str], since: int, now: str) -> list[Summary]:
     return _summaries(
         store,
         f"""{_SUMMARY} FROM actions AS a
@@ -129,8 +131,10 @@ def writers(store: Store, resources: list[str], since: int) -> list[Summary]:
             CROSS JOIN touches AS t ON t.resource = j.value AND t.mode = 'write'
             CROSS JOIN step_rows AS s ON s.step_id = t.step_id
         ) AND (
-            intent_seq >= ?2 OR compensation_seq >= ?2 OR status NOT IN ('committed', 'compensated')
+            intent_seq >= ?2 OR status NOT IN ('committed', 'compensated')
+            OR status = 'compensated' AND watch_until > ?3
         )""",
         encode(resources).decode(),
         since,
+        now,
     )

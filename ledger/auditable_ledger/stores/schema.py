@@ -41,7 +41,7 @@ DERIVED_ORDER = {
     "tree": "level, position",
 }
 
-HELD = "status IN ('pending_review', 'approved')"
+HELD = "status IN ('pending_review', 'approved', 'rejected')"
 WAITING = "status IN ('running', 'in_doubt', 'compensating', 'compensation_failed', 'approved')"
 
 TABLES = {
@@ -122,7 +122,7 @@ TABLES = {
     args_digest TEXT,
     state_digest TEXT,
     holder TEXT,
-    last_decision TEXT,
+    rejected INTEGER NOT NULL DEFAULT 0, -- after its commit, by a person
     rev INTEGER NOT NULL,
     intent_seq INTEGER NOT NULL,
     outcome_seq INTEGER,
@@ -156,7 +156,7 @@ INDEXES = {
     "touches_by_resource": "CREATE INDEX touches_by_resource ON touches (resource, mode, at)",
     "snapshots": "CREATE INDEX snapshots ON touches (run_id, resource, grade, at) WHERE scope IS NOT NULL",
     "actions_by_run": "CREATE INDEX actions_by_run ON actions (run_id)",
-    "keys": "CREATE UNIQUE INDEX keys ON actions (key_digest) WHERE key_digest IS NOT NULL",
+    "keys": "CREATE INDEX keys ON actions (key_digest) WHERE key_digest IS NOT NULL",
     "held": f"CREATE INDEX held ON actions (args_digest) WHERE {HELD}",
     "waiting": f"CREATE INDEX waiting ON actions (status) WHERE {WAITING}",
     "watched": "CREATE INDEX watched ON actions (watch_until) WHERE watch_until IS NOT NULL",

@@ -44,8 +44,11 @@ def connect_readonly(directory: Directory) -> sqlite3.Connection:
         db.close()
         # A stopped ledger on read-only media: SQLite cannot make its WAL index, and needs none.
         read_only = error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
-        if not read_only or os.path.exists(f"{directory.database}-wal"):
+        if not read_only:
             raise
+        if os.path.exists(f"{directory.database}-wal"):
+            remedy = "its WAL can be read only in a directory that can be written: copy the ledger to one"
+            raise sqlite3.OperationalError(f"{error}; {remedy}") from None
         db = sqlite3.connect(f"{uri}&immutable=1", uri=True, isolation_level=None)
     return db
 
@@ -130,6 +133,13 @@ class Store:
         rows = self.db.execute("SELECT name, type, sql FROM sqlite_master WHERE sql IS NOT NULL")
         return {name: (kind, sql) for name, kind, sql in rows}
 
+    def meddlers(self) -> list[str]:
+        """Triggers and unique indexes that are not ours. Either could change or stop what is written."""
+        unique = """SELECT i.name FROM sqlite_master AS t, pragma_index_list(t.name) AS i
+            WHERE t.type = 'table' AND i."unique" AND i.origin = 'c' AND t.name IN (SELECT value FROM json_each(?))
+            UNION SELECT name FROM sqlite_master WHERE type = 'trigger'"""
+        return [row[0] for row in self.db.execute(unique, (encode(list(schema.EVERYTHING)).decode(),))]
+
     def head(self) -> tuple[int, str | None]:
         """How many records there should be, and the id of the last."""
         row = self.db.execute("SELECT seq + 1, record_id FROM records ORDER BY seq DESC LIMIT 1").fetchone()
@@ -147,7 +157,13 @@ class Store:
         if 0 < level < LOWEST_STORED_LEVEL:
             return parent_hash(self.node(level - 1, position * 2), self.node(level - 1, position * 2 + 1))
         if level:
-            found = self._value("SELECT hash FROM tree WHERE level = ? AND position = ?", level, position)
+            sql = "SELECT hash FROM tree WHERE level = ? AND position = ?"
+            try:
+                found = self._value(sql, level, position)
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:  # anything but a missing table or column
+                    raise
+                found = None
         else:
             try:
                 found = bytes.fromhex(self._value("SELECT record_id FROM records WHERE seq = ?", position))
@@ -203,8 +219,9 @@ class Store:
 
     def clear_derived(self, size: int) -> None:
         self._end_scans()
+        meddlers = self.meddlers()
         for name, (kind, _) in self.definitions().items():
-            if kind == "trigger" or name in schema.DERIVED:
+            if name in meddlers or name in schema.DERIVED:
                 quoted = name.replace('"', '""')
                 self.db.execute(f'DROP {kind} IF EXISTS "{quoted}"')
         for statement in schema.DERIVED.values():
