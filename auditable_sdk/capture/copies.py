@@ -28,7 +28,7 @@ def clone(value: Any, *, everything: bool) -> Any:
 
     Data is always copied, and a client or a connection never. Other objects are copied only with `everything`.
     """
-    return _clone(value, everything, {}, 0)
+    return value if id(type(value)) in _ATOMS else _clone(value, everything, {}, 0)
 
 
 def _clone(value: Any, everything: bool, memo: Memo, depth: int) -> Any:
@@ -45,6 +45,8 @@ def _clone(value: Any, everything: bool, memo: Memo, depth: int) -> Any:
 def _copied(value: Any, everything: bool, memo: Memo, depth: int) -> Any:
     """A mutable copy enters the memo before its contents do, so that a cycle finds it."""
     cls = type(value)
+    if cls is dict and _ATOMS.issuperset(map(id, map(type, value.values()))):
+        return value.copy()
     if cls is tuple:
         return tuple([_clone(item, everything, memo, depth) for item in value])
     kind = None if cls is dict or cls is list else kinds.kind_of(cls)

@@ -58,8 +58,8 @@ def copy_of(action: Action) -> Action:
     twin = object.__new__(Action)
     vars(twin).update(vars(action), args=clone(action.args, everything=False))
     for name in "result", "snapshot", "before", "after":
-        if (value := getattr(action, name)) is not None:
-            vars(twin)[name] = clone(value, everything=True)
+        value = getattr(action, name)
+        vars(twin)[name] = {} if type(value) is dict and not value else clone(value, everything=True)
     return twin
 
 

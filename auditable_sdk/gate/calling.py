@@ -1,5 +1,6 @@
 """What happens when a gated function is called: the gate itself, then its fallback and any notices."""
 
+import contextlib
 import functools
 from inspect import Parameter
 from typing import Any
@@ -65,9 +66,10 @@ def _changed_since(gate: Gate, given: dict[str, Any], judged: dict[str, Any]) ->
 
 
 def _differs(now: Any, then: Any) -> bool:
-    # Small plain data can be compared with `==`. On anything else that could run its code, or never end.
-    if is_plain(now) and is_plain(then):
-        return bool(now != then)
+    # A comparison with small plain data is bounded by it. With anything else it might never end.
+    if is_plain(then):
+        with contextlib.suppress(Exception):
+            return bool(now != then)
     return fingerprint(now) != fingerprint(then)
 
 

@@ -115,23 +115,25 @@ class Service:
                 writer.commit([_abandoned(id, row) for id, row in dead.items()])
 
     def lookup(self, ask: protocol.Lookup) -> protocol.Context:
-        with self._writing() as writer:
-            store, args_digest = writer.store, writer.digest_key.digest(ask.args_digest)
+        context = self._context(ask)
+        if context.prior and context.prior.status in ("running", "compensating"):
+            self.tidy()  # its process may have died
+            return self._context(ask)
+        return context
+
+    def _context(self, ask: protocol.Lookup) -> protocol.Context:
+        with self._writing() as writer, writer.store.transaction("DEFERRED"):
+            store, keyed = writer.store, writer.digest_key.digest
             if ask.key_digest:
-                action_id = questions.owner_of_key(store, writer.digest_key.digest(ask.key_digest))
+                action_id = questions.owner_of_key(store, keyed(ask.key_digest))
             else:
-                action_id = questions.held_without_key(store, args_digest, ask.run)
-            prior = None
-            if action_id:
-                row = questions.standing(store, action_id)
-                if row and row.status in ("running", "compensating"):
-                    self._bury({action_id: row})
-                prior = questions.load(store, action_id)
+                action_id = questions.held_without_key(store, keyed(ask.args_digest), ask.run)
+            prior = questions.load(store, action_id) if action_id else None
             seen = {name: questions.last_read(store, ask.run, name, ask.scopes) for name in ask.resources}
             in_force = questions.quarantines(store) if ask.resources else []
             return protocol.Context(
                 prior,
-                prior is not None and prior.args_digest == args_digest,
+                prior is not None and prior.args_digest == keyed(ask.args_digest),
                 {name: read for name, read in seen.items() if read},
                 questions.last_decision(store, ask.run),
                 [found for found in in_force if any(map(found.covers, ask.resources))],
