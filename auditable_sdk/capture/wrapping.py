@@ -12,7 +12,7 @@ from typing import Any, Literal, cast
 
 import wrapt
 
-from .sameness import same_closure
+from .sameness import closure_of, same_closure
 
 Shape = Literal["function", "coroutine", "generator", "async_generator"]
 Args = tuple[Any, ...]
@@ -75,6 +75,7 @@ class Target:
         self.shape = _shape(function)
         # Which import of its module defined the function. A reload replaces the spec.
         self._spec = getattr(inspect.unwrap(self.inner), "__globals__", {}).get("__spec__")
+        self.closure = closure_of(self.inner)
         top = _module_frame()
         self.made_at_import = bool(top and top.f_back and "importlib" in top.f_back.f_code.co_filename)
         # Which execution of which module, or of which notebook cell, applied the decorator.
@@ -147,10 +148,10 @@ class Target:
         """Whether one run of one module, script or cell made both, as a factory or a loop does."""
         return self._scope is other._scope and self._execution is other._execution
 
-    def closes_over_the_same_as(self, other: "Target", *callbacks: tuple[Any, Any]) -> bool:
+    def closes_over_the_same_as(self, other: "Target") -> bool:
         # A module means to keep all that it makes. A function may just be making the same thing for a new request.
         exactly = self.made_at_import and other.made_at_import
-        return all(same_closure(a, b, exactly=exactly) for a, b in ((self.inner, other.inner), *callbacks))
+        return same_closure(self.closure, other.closure, exactly=exactly)
 
     @property
     def place(self) -> str:

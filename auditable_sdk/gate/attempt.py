@@ -25,7 +25,7 @@ from auditable_ledger.record import (
 )
 
 from ..capture import context
-from ..capture.codec import capture, capture_text
+from ..capture.codec import capture, capture_text, is_plain
 from ..capture.context import RUN_SCOPE, Frame
 from ..capture.copies import clone
 from ..capture.fingerprint import fingerprint
@@ -40,6 +40,14 @@ from .definition import Gate
 from .recorded import Moment
 
 
+def _differs(now: Any, then: Any) -> bool:
+    # A comparison with small plain data is bounded by it. With anything else it might never end.
+    if is_plain(then):
+        with contextlib.suppress(Exception):
+            return bool(now != then)
+    return fingerprint(now) != fingerprint(then)
+
+
 class Attempt:
     def __init__(self, gate: Gate, arguments: dict[str, Any]) -> None:
         self.gate = gate
@@ -51,6 +59,7 @@ class Attempt:
         self.scope = scope.current.get()
         self._known = list(self.outer.secrets)
         self._learned: list[str] = []
+        self._given = arguments
         self.arguments = clone(arguments, everything=False)
         self.args = capture(self.arguments, self.known, arguments=True)
         self.args_digest = fingerprint((gate.name, self.arguments))
@@ -78,6 +87,13 @@ class Attempt:
         if self._learned:
             self._known = merged(self._known, self._learned)
         return self._known
+
+    def changed_argument(self) -> str | None:
+        """The name of an argument that is no longer as it was captured, if there is one."""
+        for name, then in self.arguments.items():
+            if (now := self._given[name]) is not then and _differs(now, then):
+                return str(name)
+        return None
 
     def _fill(self) -> None:
         reads = {alias: t.fill(self.arguments, self.known) for alias, t in self.gate.reads.items()}

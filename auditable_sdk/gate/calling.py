@@ -1,17 +1,13 @@
 """What happens when a gated function is called: the gate itself, then its fallback and any notices."""
 
-import contextlib
 import functools
-from inspect import Parameter
 from typing import Any
 
 from auditable_ledger import clock
 from auditable_ledger.record import ABSENT, Body, Detail, Edge, Entry, Step
 
-from ..capture.codec import capture, describe, is_plain
+from ..capture.codec import capture, describe
 from ..capture.context import Frame
-from ..capture.copies import clone
-from ..capture.fingerprint import fingerprint
 from ..capture.recording import observe, status_after
 from ..capture.wrapping import Args, Kwargs
 from . import notices, scope
@@ -20,57 +16,39 @@ from .attempt import Attempt
 from .definition import Gate
 from .effect import Ending
 from .errors import ActionBlocked
-from .lifecycle import Lifecycle
+from .lifecycle import ArgumentsChanged, Lifecycle
 from .runner import Runner
 from .shadow import run_in_shadow
+
+_TRIES = 5
 
 
 async def call(runner: Runner, gate: Gate, wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Ending:
     given = gate.target.arguments(instance, args, kwargs, strict=True)
-    attempt = Attempt(gate, given)
+    function = functools.partial(wrapped, *args, **kwargs)
     if gate.shadow:
-        return await run_in_shadow(runner, attempt, functools.partial(wrapped, *args, **kwargs))
-
-    def function() -> Any:
-        judged = _changed_since(gate, given, attempt.arguments)
-        return wrapped(*[judged.get(id(v), v) for v in args], **{k: judged.get(id(v), v) for k, v in kwargs.items()})
-
-    lifecycle = Lifecycle(runner, attempt, function)
-    try:
-        return await lifecycle.run()
-    except ActionBlocked:
-        # Only for a call that will never run. One that is held, busy or in doubt may yet have its own effect.
-        if gate.fallback is None or lifecycle.blocked is None:
-            raise
-    finally:
-        if runner.notices:
-            await notices.deliver(runner)
-    return await _fall_back(runner, attempt, lifecycle.blocked)
-
-
-def _changed_since(gate: Gate, given: dict[str, Any], judged: dict[str, Any]) -> dict[int, Any]:
-    """Arguments that the caller changed while the gate waited, each by its id, with the value that was judged.
-
-    The function gets that value instead. Otherwise it gets the caller's own objects, as it would with no gate.
-    """
-    pairs: list[tuple[Any, Any]] = []
-    for name, value in given.items():
-        kind = gate.target.signature.parameters[name].kind if name in gate.target.parameters else None
-        if kind is Parameter.VAR_POSITIONAL:
-            pairs += zip(value, judged[name], strict=True)
-        elif kind is Parameter.VAR_KEYWORD:
-            pairs += zip(value.values(), judged[name].values(), strict=True)
-        else:
-            pairs.append((value, judged[name]))
-    return {id(now): clone(then, everything=False) for now, then in pairs if now is not then and _differs(now, then)}
-
-
-def _differs(now: Any, then: Any) -> bool:
-    # A comparison with small plain data is bounded by it. With anything else it might never end.
-    if is_plain(then):
-        with contextlib.suppress(Exception):
-            return bool(now != then)
-    return fingerprint(now) != fingerprint(then)
+        return await run_in_shadow(runner, Attempt(gate, given), function)
+    tries = 0
+    while True:
+        attempt = Attempt(gate, given)
+        lifecycle = Lifecycle(runner, attempt, function)
+        try:
+            return await lifecycle.run()
+        except ArgumentsChanged as changed:
+            # The function gets the caller's own objects, so those are what must be judged.
+            tries += changed.while_judged
+            if tries == _TRIES:
+                reason = f"its argument {changed.name} kept changing while it was being judged. Pass a copy, or an id."
+                raise ActionBlocked(reason, gate=gate.name, action_id=attempt.action_id) from None
+            continue
+        except ActionBlocked:
+            # Only for a call that will never run. One that is held, busy or in doubt may yet have its own effect.
+            if gate.fallback is None or lifecycle.blocked is None:
+                raise
+        finally:
+            if runner.notices:
+                await notices.deliver(runner)
+        return await _fall_back(runner, attempt, lifecycle.blocked)
 
 
 async def _fall_back(runner: Runner, attempt: Attempt, action: Action) -> Ending:

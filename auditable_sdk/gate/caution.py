@@ -4,13 +4,14 @@ import enum
 from collections.abc import Sequence
 
 from auditable_ledger import clock
+from auditable_ledger.record import Value
 
 from . import journal
-from .changes import differences, plain, value_at
+from .changes import MISSING, differences, plain, value_at
 from .planning import Planner, is_shadow
 from .recorded import Moment, Recorded
 from .verdicts import Answer, ask
-from .world import NeedsPerson, NotYet, gate_of, rewound
+from .world import NeedsPerson, NotYet, Obstacle, gate_of, rewound
 
 _UNCERTAIN = "running", "in_doubt", "compensating", "compensation_failed"
 
@@ -21,17 +22,22 @@ class Shown(enum.Enum):
     UNCLEAR = enum.auto()
 
 
-def is_shown(before: Moment, expected: Moment, now: Moment) -> Shown:
-    """Whether a source shows a compensation, going by the fields that its rewind changes."""
-    arrived, unmoved = [], []
-    for alias in before.keys() & expected.keys():
-        if alias not in now:
-            return Shown.UNCLEAR
-        current = plain(now[alias])
-        for path, old, new in differences(plain(before[alias]), plain(expected[alias])):
-            arrived.append(not any(differences(value_at(current, path), new)))
-            unmoved.append(not any(differences(value_at(current, path), old)))
-    return Shown.YES if all(arrived) else Shown.NO if all(unmoved) else Shown.UNCLEAR
+def is_shown(before: Value, expected: Value, now: Value | None) -> Shown:
+    """Whether one resource shows a compensation, going by the fields that its rewind changes."""
+    changes = list(differences(plain(before), plain(expected)))
+    current = MISSING if now is None else plain(now)
+    if not any(any(differences(value_at(current, path), new)) for path, _, new in changes):
+        return Shown.YES
+    if not any(any(differences(value_at(current, path), old)) for path, old, _ in changes):
+        return Shown.NO
+    return Shown.UNCLEAR
+
+
+def not_yet_shown(moments: dict[str, Moment], now: Moment) -> dict[str, Moment]:
+    """`before` and `expected`, less the resources that show the compensation. Empty once they all do."""
+    before, expected = moments.get("before", {}), moments.get("expected", {})
+    left = [alias for alias in before if is_shown(before[alias], expected[alias], now.get(alias)) is not Shown.YES]
+    return {name: {alias: moments[name][alias] for alias in left} for name in ("before", "expected")} if left else {}
 
 
 def is_unconfirmed(recorded: Recorded) -> bool:
@@ -39,12 +45,6 @@ def is_unconfirmed(recorded: Recorded) -> bool:
     stored = recorded.stored
     expected = stored.status == "compensated" and "expected" in recorded.compensation_moments
     return expected and (stored.watch_until or "") > clock.now()
-
-
-async def shown_now(planner: Planner, compensated: Recorded) -> tuple[Shown, Moment]:
-    moments = compensated.compensation_moments
-    now = journal.captured(await planner.live.state(compensated), [])
-    return is_shown(moments["before"], moments["expected"], now), now
 
 
 async def check(planner: Planner, recorded: Recorded, unsettled: Sequence[Recorded]) -> None:
@@ -86,14 +86,23 @@ def _check_nesting(recorded: Recorded, others: Sequence[Recorded]) -> None:
 
 
 async def _check_compensations(planner: Planner, recorded: Recorded, earlier: list[Recorded]) -> None:
+    if not earlier:
+        return
+    state = journal.captured(await planner.live.state(recorded), [])
+    now = {resource: state[alias] for alias, resource in recorded.reads.items()}
     unclear = []
     for other in earlier:
-        shown, _ = await shown_now(planner, other)
-        if shown is Shown.NO:
+        before, expected = other.compensation_moments["before"], other.compensation_moments["expected"]
+        shown = {is_shown(before[a], expected[a], now[other.reads[a]]) for a in before if other.reads[a] in now}
+        if Shown.NO in shown:
             raise NeedsPerson(f"the source does not yet show the compensation of {other.id}")
-        if shown is Shown.UNCLEAR:
+        if Shown.UNCLEAR in shown:
             unclear.append(other)
-    if unclear and await planner.would_stand_without(recorded, unclear[::-1]):
+    try:
+        may_stand = bool(unclear) and await planner.would_stand_without(recorded, unclear[::-1])
+    except Obstacle:
+        may_stand = True
+    if may_stand:
         raise NeedsPerson(f"the source may not yet show the compensation of {unclear[0].id}")
 
 

@@ -14,7 +14,7 @@ from ..capture.recording import status_after
 from ..capture.unavailable import noting_uses
 from . import journal, scope
 from .action import Notice, copy_of
-from .caution import Shown, is_shown
+from .caution import not_yet_shown
 from .changes import describe_changes
 from .planning import Ruling
 from .recorded import Moment, Recorded
@@ -71,25 +71,24 @@ async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
 
         after: Moment = {}
         try:
-            with contextlib.suppress(Obstacle):
-                after = journal.captured(await live.state(recorded), [])
+            after = journal.captured(await live.readable_part(recorded), [])
         finally:
-            confirmed = not moments or is_shown(moments["before"], moments["expected"], after) is Shown.YES
+            awaited = not_yet_shown(moments, after)
             faults.point("compensate.before_outcome")
             outcome = journal.entry(
                 "compensation",
                 recorded.stored.run,
-                Change(recorded.id, "compensated", holder=step_id, confirmed=confirmed),
+                Change(recorded.id, "compensated", holder=step_id, confirmed=not awaited),
                 Detail(),
                 step=Step(step_id, "ok"),
                 result=result,
-                moments={"after": after} | ({} if confirmed else moments),
+                moments={"after": after} | awaited,
             )
             await journal.write_outcome(runner, outcome)
             reason = capture_text(ruling.reason, [])
             runner.notices.append(Notice("reversal", recorded.id, recorded.stored.gate, "compensated", reason))
         faults.point("compensate.after_outcome")
-    foretold = bool(moments) and confirmed and not describe_changes(recorded.reads, moments["expected"], after)
+    foretold = bool(moments) and not awaited and not describe_changes(recorded.reads, moments["expected"], after)
     return Reversal("compensated", None, foretold)
 
 
@@ -120,11 +119,12 @@ def _failure(
     return journal.entry("compensation", recorded.stored.run, change, detail, step=step, moments=moments)
 
 
-async def confirm(runner: Runner, recorded: Recorded, now: Moment) -> None:
-    """Record that the source has caught up with an earlier compensation."""
-    change = journal.following(recorded.stored, confirmed=True)
-    with contextlib.suppress(Conflict):
-        await journal.write(
-            runner,
-            journal.entry("compensation", recorded.stored.run, change, Detail(), moments={"after": now}),
-        )
+async def confirm(runner: Runner, live: Live, recorded: Recorded) -> None:
+    """Record it if a source has caught up with an earlier compensation."""
+    moments, now = recorded.compensation_moments, journal.captured(await live.readable_part(recorded), [])
+    awaited = not_yet_shown(moments, now)
+    if len(awaited.get("before", {})) < len(moments["before"]):
+        change, stored = journal.following(recorded.stored, confirmed=not awaited), recorded.stored
+        record = journal.entry("compensation", stored.run, change, Detail(), moments={"after": now} | awaited)
+        with contextlib.suppress(Conflict):
+            await journal.write(runner, record)

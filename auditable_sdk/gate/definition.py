@@ -8,7 +8,7 @@ from ..capture import sources
 from ..capture.copies import clone
 from ..capture.resources import Field, Template
 from ..capture.restore import Classes
-from ..capture.sameness import same_code
+from ..capture.sameness import closure_of, same_code
 from ..capture.wrapping import Target
 from .action import Callback, Policy, Rewind, State
 from .runner import Runner
@@ -66,7 +66,7 @@ def _is_second_gate(new: Gate, old: Gate) -> bool:
         return False  # an edit, run again
     callbacks = [(getattr(new, role), getattr(old, role)) for role in ("policy", "rewind", "compensate", "reconcile")]
     alike = _templates(new) == _templates(old) and all(same_code(*pair) for pair in callbacks)
-    new.has_twins = old.has_twins or not (alike and new.target.closes_over_the_same_as(old.target, *callbacks))
+    new.has_twins = old.has_twins or not (alike and new.target.closes_over_the_same_as(old.target))
     swept = any(gate.watch or gate.rewind or gate.reconcile for gate in (new, old))
     on_purpose = new.name != new.target.qualname or new.target.inner is old.target.inner
     return (new.has_twins and swept) or (on_purpose and not alike)
@@ -77,6 +77,7 @@ def _templates(gate: Gate) -> object:
 
 
 def register(gate: Gate) -> None:
+    gate.target.closure += closure_of(gate.policy, gate.rewind, gate.compensate, gate.reconcile)
     other = registry.get(gate.name)
     if other and _is_second_gate(gate, other):
         raise ValueError(

@@ -60,6 +60,10 @@ class Effect:
             raise
         faults.point("gate.after_intent")
 
+    async def call_off(self, why: str) -> None:
+        detail = Detail(error=f"it was never started: {why}")
+        await journal.write_outcome(self._runner, self._attempt.ended("failed", "refused", detail))
+
     async def call(self, action: Action) -> Ending:
         outer = scope.current.get()
         inside = scope.Scope(outer.holder, action, (*outer.enclosing, action.id), outer.undoes)

@@ -37,6 +37,14 @@ _SPENT = {
 }
 
 
+class ArgumentsChanged(Exception):
+    """Another task or thread changed an argument before the function could start. Nothing ran."""
+
+    def __init__(self, name: str, *, while_judged: bool) -> None:
+        super().__init__(f"its argument {name} changed")
+        self.name, self.while_judged = name, while_judged
+
+
 class Lifecycle:
     def __init__(self, runner: Runner, attempt: Attempt, function: Callable[[], Any], only: str | None = None) -> None:
         """With `only`, nothing happens unless the call proves to be that approved action."""
@@ -55,10 +63,12 @@ class Lifecycle:
             try:
                 names = [*attempt.leases, alive(attempt.id)]
                 with (
-                    await scope.acquire(self._runner, names, self._gate.lease_timeout),
+                    await scope.acquire(self._runner, names, self._gate.lease_timeout) as held,
                     scope.entered(attempt.frame(None), scope.current.get()),
                 ):
                     faults.point("gate.leased")
+                    if held.waited and (name := attempt.changed_argument()):
+                        raise ArgumentsChanged(name, while_judged=False)
                     return await self._under_lease()
             except scope.Leased as leased:
                 raise self._refusal(ResourceBusy, f"{attempt.leases[leased.name]} {leased.why}.") from None
@@ -134,6 +144,9 @@ class Lifecycle:
         if verdict is Verdict.ALLOW:
             await self._effect.announce(attempt.judged("running", verdict, reason, rev, by=by))
             self._recorded = True
+            if name := attempt.changed_argument():
+                await self._effect.call_off(f"its argument {name} changed while it was being judged")
+                raise ArgumentsChanged(name, while_judged=True)
             return await self._effect.report(await self._effect.call(found.action))
         if verdict is Verdict.HUMAN_REVIEW:
             hold = attempt.judged(

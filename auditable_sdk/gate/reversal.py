@@ -43,7 +43,8 @@ class Reverser:
             watched = {recorded.id for recorded in standing if (recorded.stored.watch_until or "") > now}
             remaining &= watched
             planner = Planner(self.runner, live, standing)
-            await self._confirm(planner, unsettled)
+            for recorded in [] if self.dry_run else filter(caution.is_unconfirmed, unsettled):
+                await compensation.confirm(self.runner, live, recorded)
             # Only the condemned are ever planned twice. To a lagging source, the others would look condemned too.
             for ruling in sorted(await planner.rulings(watched), key=lambda r: (r.condemned, -r.recorded.stored.seq)):
                 if self.should_stop():
@@ -52,13 +53,6 @@ class Reverser:
                     remaining.remove(ruling.recorded.id)
                     if not await self._carry_out(planner, ruling, unsettled):
                         break  # the world is not as the plan assumed, so plan the rest again
-
-    async def _confirm(self, planner: Planner, unsettled: list[Recorded]) -> None:
-        for recorded in filter(caution.is_unconfirmed, unsettled):
-            with contextlib.suppress(Obstacle):
-                shown, now = await caution.shown_now(planner, recorded)
-                if shown is caution.Shown.YES and not self.dry_run:
-                    await compensation.confirm(self.runner, recorded, now)
 
     async def _carry_out(self, planner: Planner, ruling: Ruling, unsettled: list[Recorded]) -> bool:
         """Returns whether the rest of the plan still holds."""

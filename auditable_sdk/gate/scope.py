@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from auditable_ledger.errors import Unavailable
 from auditable_ledger.leases import Holder, Leases
@@ -14,6 +14,7 @@ from ..capture.context import Frame
 from .action import Action, copy_of
 from .runner import Runner
 
+_FIRST_PAUSE = 0.0005
 _jitter = random.SystemRandom()  # leaves the program's seeded generator alone
 
 
@@ -40,8 +41,9 @@ class entered:
     def __init__(self, frame: Frame | None, scope: Scope) -> None:
         self._frame, self._scope = frame, scope
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         self._tokens = context.current.set(self._frame), current.set(self._scope)
+        return self
 
     def __exit__(self, *_: object) -> None:
         try:
@@ -54,9 +56,9 @@ class entered:
 class Held(entered):
     """Leases that are held until the block ends, and that gates inside it may re-enter."""
 
-    def __init__(self, leases: Leases, holder: Holder) -> None:
+    def __init__(self, leases: Leases, holder: Holder, waited: bool) -> None:
         super().__init__(context.current.get(), current.get()._replace(holder=holder))
-        self._leases, self._holder = leases, holder
+        self._leases, self._holder, self.waited = leases, holder, waited
 
     def __exit__(self, *_: object) -> None:
         self._leases.release(self._holder)
@@ -81,7 +83,7 @@ async def acquire(
 ) -> Held:
     """Take all the leases, holding none of them while it waits. Leaving the result frees them."""
     leases, holder = settings.client().leases, Holder(current.get().holder)
-    deadline, pause = time.monotonic() + timeout, 0.0005
+    deadline, pause = time.monotonic() + timeout, _FIRST_PAUSE
     try:
         while True:
             try:
@@ -98,7 +100,7 @@ async def acquire(
                 raise Leased(taken, f"stayed leased to another call for {timeout:g} s. Retry, or raise lease_timeout")
             await runner.sleep(min(pause * _jitter.uniform(0.5, 1.5), left))
             pause = min(pause * 1.5, 0.01)
-        return Held(leases, holder)
+        return Held(leases, holder, waited=pause > _FIRST_PAUSE)
     except BaseException:
         leases.release(holder)
         raise

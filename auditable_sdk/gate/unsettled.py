@@ -15,7 +15,7 @@ from .action import Verdict, copy_of
 from .attempt import Attempt
 from .definition import not_imported
 from .errors import ActionRefused, LedgerUnavailable
-from .lifecycle import Lifecycle
+from .lifecycle import ArgumentsChanged, Lifecycle
 from .recorded import Recorded, load
 from .results import Results
 from .runner import Runner
@@ -80,6 +80,8 @@ async def _call_again(runner: Runner, recorded: Recorded) -> str | None:
         lifecycle = Lifecycle(runner, attempt, functools.partial(gate.target.function, *args, **kwargs), only=stored.id)
         try:
             ending = await lifecycle.run()
+        except ArgumentsChanged as changed:
+            return f"{changed}, {again}"
         except LedgerUnavailable:
             raise
         except ActionRefused as refusal:

@@ -1,5 +1,6 @@
 """Live state for one sweep, and that state as it would be without certain actions."""
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,24 +60,38 @@ class Live:
             self._states.pop(resource, None)
 
     async def state(self, recorded: Recorded) -> State:
-        gate = gate_of(recorded)
+        return {alias: await self._read(recorded, alias) for alias in self._aliases(recorded)}
+
+    async def readable_part(self, recorded: Recorded) -> State:
+        """A compensation may have deleted one of the resources. The others can still show it."""
+        state = {}
+        with contextlib.suppress(Obstacle):
+            for alias in self._aliases(recorded):
+                with contextlib.suppress(Obstacle):
+                    state[alias] = await self._read(recorded, alias)
+        return state
+
+    def _aliases(self, recorded: Recorded) -> Iterable[str]:
         if recorded.id not in self._checked:
-            _check_names(gate, recorded)
+            _check_names(gate_of(recorded), recorded)
             self._checked.add(recorded.id)
-        for alias, resource in recorded.reads.items():
-            if resource not in self._states and resource not in self._outages:
-                try:
-                    self._states[resource] = await gate.read(self._runner, alias, recorded.action.args)
-                    capture(self._states[resource], self._secrets.setdefault(resource, []))
-                except ValueUnavailable as error:
-                    raise NeedsPerson(f"{resource} cannot be read, since {error}") from None
-                except NoSource as error:
-                    self._outages[resource] = str(error)
-                except Exception as error:
-                    self._outages[resource] = f"the source of {resource} raised {describe(error, [])}"
-            if resource in self._outages:
-                raise Outage(self._outages[resource])
-        return {alias: self._states[resource] for alias, resource in recorded.reads.items()}
+        return recorded.reads
+
+    async def _read(self, recorded: Recorded, alias: str) -> Any:
+        resource = recorded.reads[alias]
+        if resource not in self._states and resource not in self._outages:
+            try:
+                self._states[resource] = await gate_of(recorded).read(self._runner, alias, recorded.action.args)
+                capture(self._states[resource], self._secrets.setdefault(resource, []))
+            except ValueUnavailable as error:
+                raise NeedsPerson(f"{resource} cannot be read, since {error}") from None
+            except NoSource as error:
+                self._outages[resource] = str(error)
+            except Exception as error:
+                self._outages[resource] = f"the source of {resource} raised {describe(error, [])}"
+        if resource in self._outages:
+            raise Outage(self._outages[resource])
+        return self._states[resource]
 
 
 def _check_names(gate: Gate, recorded: Recorded) -> None:

@@ -343,21 +343,58 @@ def test_a_secret_seen_only_by_a_tool_inside_a_gate_is_masked_in_the_gates_resul
     assert column("select result from actions") == ['"charged with [redacted]"']
 
 
-def test_the_function_gets_what_was_judged_even_if_the_caller_changes_it_meanwhile(ledger):
-    @audit.gate(policy=allow)
-    async def send(order, *more, untouched, **named):
-        untouched.append("mine")
-        return order, more, named
+def test_an_argument_that_changes_while_the_gate_waits_is_judged_again(ledger):
+    @audit.gate(policy=lambda state, action: (action.args["order"]["amount"] < 100, "limit"), cost="order.amount")
+    async def send(order):
+        return order["amount"]
+
+    async def send_and_change_to(amount):
+        order = {"amount": Decimal(10)}
+        task = asyncio.create_task(send(order))
+        await asyncio.sleep(0)
+        order["amount"] = amount
+        return await task
+
+    pytest.raises(audit.ActionBlocked, asyncio.run, send_and_change_to(9000))
+    assert asyncio.run(send_and_change_to(20)) == 20
+    assert column("select cost from actions where status = 'committed'") == [20]
+
+
+def test_calls_that_share_an_argument_act_on_the_real_one(ledger):
+    account = {"left": 1000}
+
+    @audit.gate(policy=lambda state, action: (action.args["account"]["left"] >= 90, ""), writes=["account"])
+    async def withdraw(account):
+        await asyncio.sleep(0)
+        account["left"] -= 90
 
     async def main():
-        order, extra, named, untouched = {"amount": 10}, [Decimal(1)], ["alice"], []
-        task = asyncio.create_task(send(order, extra, untouched=untouched, to=named))
-        await asyncio.sleep(0)
-        order["amount"], extra[0] = 9000, Decimal(2)
-        named.append("mallory")
-        assert await task == ({"amount": 10}, ([1],), {"to": ["alice"]}) and untouched == ["mine"]
+        await asyncio.gather(*(withdraw(account) for _ in range(20)), return_exceptions=True)
 
     asyncio.run(main())
+    assert account == {"left": 10} and sorted(statuses()) == ["blocked"] * 9 + ["committed"] * 11
+
+
+def test_an_argument_that_never_holds_still_is_blocked(ledger):
+    restless, ran = [], []
+    with pytest.raises(audit.ActionBlocked, match="its argument items kept changing"):
+        audit.gate(policy=lambda *_: (restless.append(1) or True, ""))(lambda items: ran.append(1))(restless)
+    assert ran == [] and set(statuses()) == {"failed"}
+
+
+def test_a_factory_may_run_again_after_its_first_product_changed_its_own_state(ledger):
+    def make():
+        count = 0
+
+        @audit.source("count")
+        def read():
+            nonlocal count
+            count += 1
+            return count
+
+        return read
+
+    assert [make()(), make()()] == [1, 1]
 
 
 def test_a_factory_cannot_make_different_gates_that_a_sweep_would_confuse(ledger):

@@ -242,3 +242,33 @@ def test_blame_is_not_cut_short_by_a_write_that_failed(ledger):
     pytest.raises(ZeroDivisionError, audit.tool(writes=["quote"])(lambda: 1 / 0))
     audit.tool(reads=["quote"], name="buy")(lambda: None)()
     assert cli_json("blame", "feed")[-1]["name"] == "buy"
+
+
+@pytest.mark.parametrize("fate", ["deleted", "refunded"])
+def test_a_refund_that_the_budget_shows_stalls_nothing_whatever_became_of_its_order(payments, make, funds, fate):
+    orders = {"1": "open", "2": "open"}
+    audit.source("order/{invoice}")(lambda invoice: orders[invoice])
+
+    def pay(team, invoice, amount):
+        orders[invoice] = "paid"
+        return bank.transfer("payment", team, -amount, invoice)
+
+    def refund(action):
+        payments.refund(action)
+        orders.pop(action.args["invoice"]) if fate == "deleted" else orders.update({action.args["invoice"]: fate})
+
+    resources = {"budget": "budget/{team}", "order": "order/{invoice}"}
+    gated = make(
+        function=pay,
+        reads=resources,
+        writes=list(resources.values()),
+        rewind=lambda state, action: payments.add_back(state, action) | {"order": "open"},
+        compensate=refund,
+    )
+    for invoice, amount, cut in ("1", 2000, 1500), ("2", 1000, 600):
+        gated("ops", invoice, Decimal(amount))
+        funds.cut(cut)
+        audit.sweep()
+    size = column("select count(*) from records")
+    assert audit.sweep() == [] and column("select count(*) from records") == size
+    assert funds.refunded() == ["1", "2"] and open_reviews() == []
