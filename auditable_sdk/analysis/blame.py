@@ -11,6 +11,8 @@ from typing import Any
 
 from auditable_ledger.reader import Query
 
+from ..capture.resources import name_range
+
 _END = "\U0010ffff"
 
 
@@ -34,11 +36,10 @@ class Blamed:
 
 def blame(query: Query, resource: str, since: str = "", until: str = _END, *, inferred: bool = False) -> list[Blamed]:
     """`since` and `until` bound the reads of the resource, not what followed. A final `*` matches any ending."""
-    low, high = (resource[:-1], resource[:-1] + _END) if resource.endswith("*") else (resource, resource)
     reads = query(
         """SELECT step_id, resource FROM touches
         WHERE resource BETWEEN ? AND ? AND mode = 'read' AND at >= ? AND at < ? ORDER BY at""",
-        [low, high, since, until],
+        [*name_range(resource), since, until],
     )
     graph = _Graph(query, inferred)
     pending: deque[tuple[str, int, str | None, str]] = deque(

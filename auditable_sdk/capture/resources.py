@@ -184,6 +184,11 @@ def storable(name: str, known: list[str]) -> str:
     return escaped(settings.redactor.scrub(name, known.copy(), _pseudonym))
 
 
+def name_range(pattern: str) -> tuple[str, str]:
+    """Bounds for SQL's BETWEEN: one name, or with a final `*`, every name that starts with the rest."""
+    return (pattern[:-1], pattern[:-1] + "\U0010ffff") if pattern.endswith("*") else (pattern, pattern)
+
+
 def _pseudonym(secret: str, label: str = "redacted") -> str:
     directory = settings.client().directory
     try:

@@ -10,8 +10,6 @@ from msgspec import Raw
 
 from auditable_ledger import clock, protocol
 from auditable_ledger.record import (
-    ABSENT,
-    Body,
     Change,
     Detail,
     Edge,
@@ -207,6 +205,9 @@ class Attempt:
 
     def note(self, status: str, *, error: str | None = None, result: Value | None = None) -> None:
         """Record an attempt that changed no action: a repeat, or a refusal that needed no judging."""
-        detail = Detail(args_marks=self.args.marks, result_marks=result.marks if result else [], error=error)
-        body = Body("step", clock.new_id(), clock.now(), self.outer.run, self.outer.agent, self._step(status))
-        observe(Entry(body, detail, self.args.json, result.json if result else ABSENT))
+        self.observe(self._step(status), Detail(error=error), result)
+
+    def observe(self, step: Step, detail: Detail, result: Value | None) -> None:
+        """Record a step that was given this call's arguments, without waiting for the ledger."""
+        run, agent = self.outer.run, self.outer.agent
+        observe(journal.entry("step", run, None, detail, step=step, agent=agent, args=self.args, result=result))

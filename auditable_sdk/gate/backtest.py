@@ -18,7 +18,7 @@ _PAGE = 200
 
 @dataclass(frozen=True)
 class Retrial:
-    """`verdict` is None if the policy crashed, or the action's state was never read."""
+    """`verdict` is None if the action could not be judged, and `reason` then says why."""
 
     action_id: str
     gate: str

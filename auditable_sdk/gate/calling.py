@@ -4,11 +4,11 @@ import functools
 from typing import Any
 
 from auditable_ledger import clock
-from auditable_ledger.record import ABSENT, Body, Detail, Edge, Entry, Step
+from auditable_ledger.record import Detail, Edge, Step
 
 from ..capture.codec import capture, describe
 from ..capture.context import Frame
-from ..capture.recording import observe, status_after
+from ..capture.recording import status_after
 from ..capture.wrapping import Args, Kwargs
 from . import notices, scope
 from .action import Action, copy_of
@@ -55,18 +55,16 @@ async def _fall_back(runner: Runner, attempt: Attempt, action: Action) -> Ending
     gate, outer, step_id, started_at = attempt.gate, attempt.outer, clock.new_id(), clock.now()
     assert gate.fallback is not None
     args, kwargs = gate.target.call_with(attempt.arguments) if gate.fallback_is_drop_in else ((copy_of(action),), {})
-    detail, result = Detail(edges=[Edge(step_id, attempt.id, None, "observed")], args_marks=attempt.args.marks), None
+    detail, result = Detail(edges=[Edge(step_id, attempt.id, None, "observed")]), None
     try:
         with scope.entered(Frame(outer.run, outer.agent, step_id, outer.scope, tuple(attempt.known)), attempt.scope):
             ending = Ending(await runner.call(gate.fallback, *args, **kwargs))
         result = capture(ending.result, attempt.known)
-        detail.result_marks = result.marks
     except GeneratorExit:
         raise
     except BaseException as error:
         ending, detail.error = Ending(error=error), describe(error, attempt.known)
     name = getattr(gate.fallback, "__name__", "fallback")
     step = Step(step_id, status_after(ending.error), name, started_at, attempt.id, "fallback", action=action.id)
-    body = Body("step", step_id, clock.now(), outer.run, outer.agent, step)
-    observe(Entry(body, detail, attempt.args.json, result.json if result else ABSENT))
+    attempt.observe(step, detail, result)
     return ending

@@ -54,15 +54,16 @@ class Effect:
         except BaseException as error:
             # The intent may be on disk, with nobody about to act on it. Say so, or its key would be in doubt.
             if not (self._gate.shadow and isinstance(error, LedgerError)):  # a shadow gate goes on to run it
-                detail = Detail(error=f"it was never started: {describe(error, self._attempt.known)}")
                 with contextlib.suppress(LedgerError):
-                    settings.client().spool_durably(self._attempt.ended("failed", "refused", detail))
+                    settings.client().spool_durably(self._never_started(describe(error, self._attempt.known)))
             raise
         faults.point("gate.after_intent")
 
     async def call_off(self, why: str) -> None:
-        detail = Detail(error=f"it was never started: {why}")
-        await journal.write_outcome(self._runner, self._attempt.ended("failed", "refused", detail))
+        await journal.write_outcome(self._runner, self._never_started(why))
+
+    def _never_started(self, why: str) -> Entry:
+        return self._attempt.ended("failed", "refused", Detail(error=f"it was never started: {why}"))
 
     async def call(self, action: Action) -> Ending:
         outer = scope.current.get()

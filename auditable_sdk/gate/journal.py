@@ -26,7 +26,7 @@ def captured(state: State, known: list[str]) -> Moment:
 def entry(
     kind: str,
     run: str,
-    change: Change,
+    change: Change | None,
     detail: Detail,
     *,
     step: Step | None = None,

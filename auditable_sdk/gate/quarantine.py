@@ -10,7 +10,7 @@ from auditable_ledger.record import Body, Detail, Entry
 from ..capture import settings
 from ..capture.codec import capture_text
 from ..capture.reading import query
-from ..capture.resources import storable
+from ..capture.resources import name_range, storable
 from . import journal
 
 log = logging.getLogger("auditable")
@@ -23,8 +23,7 @@ def quarantine(resource: str, *, by: str, reason: str | None = None) -> None:
     """
     name = _name(resource)
     _write("quarantine", name, by, reason)
-    high = name[:-1] + "\U0010ffff" if name.endswith("*") else name
-    if not query("SELECT 1 FROM touches WHERE resource BETWEEN ? AND ? LIMIT 1", [name.removesuffix("*"), high]):
+    if not query("SELECT 1 FROM touches WHERE resource BETWEEN ? AND ? LIMIT 1", name_range(name)):
         log.warning("%s is quarantined, but nothing recorded has that name. Compare the `touches` table.", name)
 
 

@@ -81,7 +81,7 @@ class Reverser:
     async def _quarantines(self, recorded: Recorded) -> list[Quarantine]:
         # Asked each time, so that a quarantine stops a sweep that is already under way.
         in_force = await self.runner.blocking(settings.client().ask, protocol.Quarantines(), list[Quarantine])
-        return [found for found in in_force if any(map(found.covers, recorded.reads.values()))]
+        return protocol.covering(in_force, recorded.reads.values())
 
     async def _only_record(self, ruling: Ruling) -> None:
         stored, reason = ruling.recorded.stored, joined(ruling.reason, "not enforced, since the gate is in shadow mode")

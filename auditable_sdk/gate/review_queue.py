@@ -8,7 +8,6 @@ import msgspec
 
 from auditable_ledger.record import decode_states
 
-from ..capture import settings
 from ..capture.reading import query
 from . import journal, scope
 from .changes import describe_changes
@@ -42,7 +41,7 @@ def open_reviews() -> list[Review]:
         """SELECT action_id, r.reason, opened_at, states FROM reviews AS r LEFT JOIN payloads USING (seq)
         WHERE decision IS NULL ORDER BY seq"""
     )
-    if not rows or not settings.client().directory.holds_ledger():
+    if not rows:
         return []
     runner = Runner()
     with journal.reaching_ledger(), scope.only_looking():

@@ -27,12 +27,13 @@ log = logging.getLogger("auditable")
 
 
 async def run_in_shadow(runner: Runner, attempt: Attempt, function: Callable[[], Any]) -> Ending:
-    effect = Effect(runner, attempt, function, min(PATIENCE, settings.client().timeout))
+    timeout = min(PATIENCE, settings.client().timeout)
+    effect = Effect(runner, attempt, function, timeout)
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(await scope.acquire(runner, [alive(attempt.id)], 0))
             stack.enter_context(scope.entered(attempt.frame(None), scope.current.get()))
-            action = await _announce(runner, attempt, effect)
+            action = await _announce(runner, attempt, effect, timeout)
         except LedgerError as error:
             log.warning("%s runs in shadow mode with no verdict: %s", attempt.gate.name, error)
         else:
@@ -45,8 +46,7 @@ async def run_in_shadow(runner: Runner, attempt: Attempt, function: Callable[[],
     return ending
 
 
-async def _announce(runner: Runner, attempt: Attempt, effect: Effect) -> Action:
-    timeout = min(PATIENCE, settings.client().timeout)
+async def _announce(runner: Runner, attempt: Attempt, effect: Effect, timeout: float) -> Action:
     attempt.learn(await runner.blocking(settings.client().lookup, attempt.question(), timeout))
     found = await assess(runner, attempt, None)
     if attempt.seen.prior is None or attempt.key is None:

@@ -5,10 +5,6 @@ class LedgerError(Exception):
     """Base class. The message names the cause and, where there is one, the remedy."""
 
 
-class NoLedger(LedgerError):
-    """The directory holds no ledger."""
-
-
 class Unavailable(LedgerError):
     """The ledger cannot be reached or cannot write."""
 

@@ -4,6 +4,7 @@ Every request can be repeated safely, so a client that loses its connection just
 Clients send plain SHA-256 digests of keys, arguments and states. The writer keys them before storing.
 """
 
+from collections.abc import Collection, Iterable
 from typing import Literal
 from urllib.parse import unquote
 
@@ -55,8 +56,6 @@ class StoredAction(Struct):
     approved_until: str | None
     args_digest: str
     state_digest: str | None
-    compensation_seq: int | None
-    outcome_seq: int | None
     rejected: bool
     in_review: bool
     shadow: bool
@@ -80,6 +79,10 @@ class Quarantine(Struct):
         return self.resource in names or (
             self.resource[-1] == "*" and any(n.startswith(self.resource[:-1]) for n in names)
         )
+
+
+def covering(quarantines: Iterable[Quarantine], resources: Collection[str]) -> list[Quarantine]:
+    return [found for found in quarantines if any(map(found.covers, resources))]
 
 
 class Context(Struct):

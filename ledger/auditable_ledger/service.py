@@ -136,7 +136,7 @@ class Service:
                 prior is not None and prior.args_digest == keyed(ask.args_digest),
                 {name: read for name, read in seen.items() if read},
                 questions.last_decision(store, ask.run),
-                [found for found in in_force if any(map(found.covers, ask.resources))],
+                protocol.covering(in_force, ask.resources),
             )
 
     def answer(self, ask: protocol.Operation) -> object:

@@ -55,15 +55,15 @@ def load(store: Store, action_id: str) -> StoredAction | None:
     row = store.db.execute(
         """SELECT action_id, intent_seq, rev, run_id, step_id, gate, status, verdict, reason, started_at,
             changed_at, watch_until, approved_by, approved_until, args_digest, state_digest,
-            compensation_seq, outcome_seq, rejected,
-            EXISTS (SELECT 1 FROM reviews AS r WHERE r.action_id = a.action_id AND decision IS NULL), shadow
+            rejected, EXISTS (SELECT 1 FROM reviews AS r WHERE r.action_id = a.action_id AND decision IS NULL), shadow,
+            intent_seq, outcome_seq, compensation_seq
         FROM actions AS a WHERE action_id = ?""",
         (action_id,),
     ).fetchone()
     if row is None:
         return None
-    fields: list[Any] = [*row[:18], *map(bool, row[18:])]
-    fields += [_payload(store, seq) for seq in (row[1], row[17], row[16])]
+    columns, flags, seqs = row[:-6], row[-6:-3], row[-3:]
+    fields: list[Any] = [*columns, *map(bool, flags), *(_payload(store, seq) for seq in seqs)]
     return StoredAction(*fields)
 
 
