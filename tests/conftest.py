@@ -67,3 +67,8 @@ def payments(request, funds):
     """The example's tools, on the `sidecar` ledger if the test has one."""
     request.getfixturevalue("sidecar" if "sidecar" in request.fixturenames else "ledger")
     return types.SimpleNamespace(**runpy.run_path(str(support.EXAMPLES / "payments.py")))
+
+
+@pytest.fixture(params=["sidecar", "ledger"])
+def either(request):
+    return request.getfixturevalue(request.param)

@@ -154,3 +154,14 @@ def database(ledger):
 
 def all_bytes(directory):
     return b"".join(path.read_bytes() for path in directory.rglob("*") if path.is_file() and path.name != "leases")
+
+
+@audit.tool
+def echo(value):
+    return value
+
+
+def needs_approval(state, action):
+    if not action.approved_by:
+        raise audit.ReplayUndecidable("ask")
+    return True, ""

@@ -19,11 +19,6 @@ print(hold("1A"))
 """
 
 
-@pytest.fixture(params=["sidecar", "ledger"])
-def either(request):
-    return request.getfixturevalue(request.param)
-
-
 def race(code):
     agents = [start("import payments\nprint(flush=True)\ninput()\n" + code, who) for who in range(8)]
     for agent in agents:

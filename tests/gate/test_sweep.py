@@ -7,57 +7,8 @@ from hypothesis import strategies as st
 
 import auditable_sdk as audit
 import bank
-from support import allow, column, open_reviews, python, statuses, verified
-
-
-def outcomes(**options):
-    return [(result.verdict, result.status) for result in audit.sweep(**options)]
-
-
-STANDS, REVERSED, REVIEW = ("ALLOW", "committed"), ("ROLLBACK", "compensated"), ("HUMAN_REVIEW", "committed")
-
-
-class Books:
-    """Budgets in memory, with each of the gate's callbacks open to replacement."""
-
-    def __init__(self, **options):
-        self.left, self.refunds, self.reads = {"ops": 3000}, [], 0
-        audit.source("books/{team}")(self.read)
-        where = {"reads": {"b": "books/{team}"}, "writes": ["books/{team}"]}
-        defaults = {"policy": self.policy, "watch": "7d", "rewind": self.rewind, "compensate": self.refund}
-        self.pay = audit.gate(name="pay", **where | defaults | options)(self._pay)
-        where = {"reads": {"pot": "books/{to}"}, "writes": ["books/{to}"]}
-        self.top_up = audit.gate(name="top_up", policy=allow, rewind=self.take_back, **where)(self._top_up)
-
-    def read(self, team):
-        self.reads += 1
-        return {"left": self.left[team]}
-
-    def policy(self, state, action):
-        return state["b"]["left"] >= action.args["amount"], "budget"
-
-    def rewind(self, state, action):
-        return {"b": {"left": state["b"]["left"] + action.args["amount"]}}
-
-    def take_back(self, state, action):
-        state["pot"]["left"] -= action.args["gift"]
-        return state
-
-    def refund(self, action):
-        self.refunds.append(action.args["amount"])
-        self.left[action.args["team"]] += action.args["amount"]
-
-    def _pay(self, amount, team="ops"):
-        self.left[team] -= amount
-
-    def _top_up(self, gift, to="ops"):
-        self.left[to] += gift
-
-    def then(self, *amounts, cut=0):
-        for amount in amounts:
-            self.pay(amount)
-        self.left["ops"] -= cut
-        return self
+from books import REVERSED, REVIEW, STANDS, Books, outcomes
+from support import column, open_reviews, python, statuses, verified
 
 
 def test_a_payment_that_goes_stale_is_reversed_by_another_process(sidecar, payments, funds):
@@ -219,78 +170,6 @@ def test_async_callbacks(ledger, caller):
 def test_a_sweep_of_no_ledger_creates_none(ledger):
     audit.flush()
     assert audit.sweep() == [] == audit.query("select * from actions") and not ledger.dir.exists()
-
-
-def reviewed_because(books, why):
-    assert REVIEW in outcomes() and books.refunds == []
-    assert any(why in reason for reason in open_reviews()), open_reviews()
-    return True
-
-
-def test_no_compensate_asks_a_person(ledger):
-    assert reviewed_because(Books(compensate=None).then(2000, cut=1500), "no compensate")
-
-
-def test_an_effect_in_the_way_that_cannot_be_rewound_asks_a_person(ledger):
-    books = Books().then(2000)
-    audit.gate(policy=allow, writes=["books/ops"], name="fee")(lambda: books.then(cut=500))()
-    assert outcomes() == [STANDS]
-    assert reviewed_because(books.then(cut=1000), "fee")
-
-
-def test_an_effect_in_the_way_that_is_in_doubt_asks_a_person(ledger):
-    books = Books().then(2000)
-    with pytest.raises(ZeroDivisionError):
-        audit.gate(policy=allow, writes=["books/ops"])(lambda: books.then(cut=1500) and 1 / 0)()
-    assert reviewed_because(books, "is in_doubt")
-
-
-def test_a_changed_policy_asks_a_person(ledger):
-    limit = [5000]
-    books = Books(policy=lambda state, action: (action.args["amount"] < limit[0], "limit")).then(2000)
-    limit[0] = 100
-    assert reviewed_because(books, "the policy changed")
-
-
-@pytest.mark.parametrize("options", [{"rewind": lambda state, action: state}, {"rewind": None, "writes": []}])
-def test_an_undeclared_effect_asks_a_person(ledger, options):
-    assert reviewed_because(Books(**options).then(2000), "undeclared effect")
-
-
-def test_a_source_that_lags_behind_a_refund_causes_no_second_one(ledger):
-    pending = []
-    books = Books(compensate=pending.append).then(2000, 900, cut=500)
-    assert outcomes() == [STANDS, REVERSED]
-    assert reviewed_because(books, "does not yet show") and len(pending) == 1
-
-
-def test_a_lagging_source_that_also_moved_causes_no_second_refund(ledger):
-    pending = []
-    books = Books(compensate=pending.append).then(2000, 900, cut=500)
-    audit.sweep()
-    assert reviewed_because(books.then(cut=1), "may not yet show") and len(pending) == 1
-
-
-def test_once_the_source_catches_up_sweeps_go_on(ledger):
-    pending = []
-    books = Books(compensate=pending.append).then(2000, 900, cut=500)
-    audit.sweep()
-    books.refund(pending[0])
-    assert outcomes() == [STANDS]
-    books.then(cut=900)
-    assert outcomes() == [REVERSED]
-
-
-def test_a_policy_that_needs_a_redacted_argument_asks_a_person(ledger):
-    def policy(state, action):
-        try:
-            return action.args["api_key"] == "right-key", "key"
-        except Exception:
-            return False, "swallowed"
-
-    undone = []
-    audit.gate(policy=policy, watch="1d", compensate=undone.append)(lambda api_key: None)("right-key")
-    assert outcomes() == [REVIEW] and undone == [] and "api_key is not in the ledger" in open_reviews()[0]
 
 
 def test_a_status_change_is_judged_as_if_it_had_not_happened(ledger):

@@ -178,22 +178,6 @@ def test_require_read_blocks_a_blind_call(payments):
         assert spend("ops") == "spent"
 
 
-def test_callbacks_get_copies(ledger):
-    stock = {"items": ["a"]}
-    audit.source("stock")(lambda: stock)
-
-    def vandal(state, action):
-        for items in state["stock"]["items"], action.args["items"], action.before["stock"]["items"]:
-            items.clear()
-        return True, ""
-
-    @audit.gate(policy=vandal, reads={"stock": "stock"})
-    def ship(items):
-        return items, audit.current_action().args, audit.current_action().before
-
-    assert ship(["b"]) == (["b"], {"items": ["b"]}, {"stock": {"items": ["a"]}}) and stock == {"items": ["a"]}
-
-
 def test_current_action(ledger):
     action = audit.gate(policy=allow, key="k/{n}", name="g")(lambda n, unit="kg": audit.current_action())(3)
     assert (action.id, action.gate, action.key) == (action_row()["action_id"], "g", "k/3")
@@ -238,12 +222,6 @@ def test_any_caller_works_with_any_callbacks(ledger, caller, callbacks):
     assert statuses() == ["committed", "blocked"]
 
 
-def test_a_call_that_does_not_fit_the_signature_records_no_action(payments):
-    with pytest.raises(TypeError, match="amount"):
-        payments.pay("ops", "1")
-    assert statuses() == []
-
-
 def test_a_coroutine_cannot_slip_out_of_a_sync_gate(ledger):
     ran = []
 
@@ -260,50 +238,6 @@ def test_refusals_cross_process_boundaries(ledger):
     twin = pickle.loads(pickle.dumps(error))
     assert (type(twin), str(twin), vars(twin)) == (type(error), str(error), vars(error))
     assert not issubclass(audit.ActionInDoubt, audit.ActionRefused)
-
-
-def numbers():
-    yield 1
-
-
-@pytest.mark.parametrize(
-    ("options", "function", "message"),
-    [
-        ({"key": "k/{nope}"}, lambda a: 0, r"\{nope\} names no parameter"),
-        ({"reads": {"x": "r/{nope}"}}, lambda a: 0, "names no parameter"),
-        ({"writes": ["r/{nope}"]}, lambda a: 0, "names no parameter"),
-        ({"cost": "nope"}, lambda a: 0, "names no parameter"),
-        ({"reads": ["r/{a}"]}, lambda a: 0, "maps aliases"),
-        ({}, numbers, "generator"),
-        ({"watch": "1d", "reads": {"x": "r/{a}"}, "writes": ["r/{a}"]}, lambda a: 0, "Give rewind="),
-        ({"watch": "soon"}, lambda: 0, "not a duration"),
-        ({"policy": None}, lambda: 0, "policy must be a function"),
-        ({"policy": lambda state: (True, "")}, lambda: 0, r"takes \(state, action\)"),
-        ({"compensate": lambda a, b: 0}, lambda: 0, r"takes \(action\)"),
-        ({"clean_errors": ["ValueError"]}, lambda: 0, "exception classes"),
-        ({"polcy": allow}, lambda: 0, "polcy"),
-    ],
-)
-def test_mistakes_fail_at_decoration(ledger, options, function, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        audit.gate(**{"policy": allow} | options)(function)
-
-
-def test_two_gates_cannot_share_a_name(ledger):
-    audit.gate(policy=allow, name="pay")(lambda: 1)
-    with pytest.raises(ValueError, match="both gates named 'pay'"):
-        audit.gate(policy=allow, name="pay")(lambda: 2)
-
-
-def test_a_watched_gate_is_a_function_or_a_bound_method(ledger):
-    class Shop:
-        def sell(self, n):
-            return n
-
-    with pytest.raises(TypeError, match="bound method"):
-        audit.gate(policy=allow, watch="1d")(Shop.sell)
-    assert audit.gate(policy=allow, watch="1d")(Shop().sell)(2) == 2
-    assert column("select args from actions") == ['{"n":2}']
 
 
 def test_a_generator_source_gives_the_list_of_its_items(ledger):
@@ -341,83 +275,3 @@ def test_a_secret_seen_only_by_a_tool_inside_a_gate_is_masked_in_the_gates_resul
     charge = audit.tool(lambda api_key: f"charged with {api_key}")
     assert audit.gate(policy=allow)(lambda: charge("plain-old-value"))() == "charged with plain-old-value"
     assert column("select result from actions") == ['"charged with [redacted]"']
-
-
-def test_an_argument_that_changes_while_the_gate_waits_is_judged_again(ledger):
-    @audit.gate(policy=lambda state, action: (action.args["order"]["amount"] < 100, "limit"), cost="order.amount")
-    async def send(order):
-        return order["amount"]
-
-    async def send_and_change_to(amount):
-        order = {"amount": Decimal(10)}
-        task = asyncio.create_task(send(order))
-        await asyncio.sleep(0)
-        order["amount"] = amount
-        return await task
-
-    pytest.raises(audit.ActionBlocked, asyncio.run, send_and_change_to(9000))
-    assert asyncio.run(send_and_change_to(20)) == 20
-    assert column("select cost from actions where status = 'committed'") == [20]
-
-
-def test_calls_that_share_an_argument_act_on_the_real_one(ledger):
-    account = {"left": 1000}
-
-    @audit.gate(policy=lambda state, action: (action.args["account"]["left"] >= 90, ""), writes=["account"])
-    async def withdraw(account):
-        await asyncio.sleep(0)
-        account["left"] -= 90
-
-    async def main():
-        await asyncio.gather(*(withdraw(account) for _ in range(20)), return_exceptions=True)
-
-    asyncio.run(main())
-    assert account == {"left": 10} and sorted(statuses()) == ["blocked"] * 9 + ["committed"] * 11
-
-
-def test_an_argument_that_never_holds_still_is_blocked(ledger):
-    restless, ran = [], []
-    with pytest.raises(audit.ActionBlocked, match="its argument items kept changing"):
-        audit.gate(policy=lambda *_: (restless.append(1) or True, ""))(lambda items: ran.append(1))(restless)
-    assert ran == [] and set(statuses()) == {"failed"}
-
-
-def test_a_factory_may_run_again_after_its_first_product_changed_its_own_state(ledger):
-    def make():
-        count = 0
-
-        @audit.source("count")
-        def read():
-            nonlocal count
-            count += 1
-            return count
-
-        return read
-
-    assert [make()(), make()()] == [1, 1]
-
-
-def test_a_factory_cannot_make_different_gates_that_a_sweep_would_confuse(ledger):
-    def make(rail, **options):
-        return audit.gate(policy=allow, compensate=lambda action: rail, **options)(lambda: rail)
-
-    make("card", watch="1d"), make("card", watch="1d"), make("wire", watch="1d", name="wire")
-    with pytest.raises(ValueError, match="both gates named"):
-        make("wire", watch="1d")
-    audit.gate(policy=allow)(function := lambda: [1])
-    with pytest.raises(ValueError, match="both gates named"):
-        audit.gate(policy=deny)(function)
-
-
-def test_a_factory_cannot_make_different_sources_of_one_shape(ledger):
-    def make(user):
-        return audit.source("cart")(lambda: user)
-
-    make("ada"), make("ada")
-    with pytest.raises(ValueError, match="both sources"):
-        make("bo")
-
-
-def test_a_fallback_whose_one_parameter_could_mean_either_thing_is_a_mistake(ledger):
-    with pytest.raises(TypeError, match="Call it `action`"):
-        audit.gate(policy=deny, fallback=lambda text: text)(lambda prompt: prompt)

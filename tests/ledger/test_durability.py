@@ -9,6 +9,7 @@ from support import (
     client,
     column,
     database,
+    echo,
     finish,
     kill_sidecar,
     python,
@@ -19,16 +20,6 @@ from support import (
 )
 
 KILLED = -signal.SIGKILL
-
-
-@pytest.fixture(params=["sidecar", "ledger"])
-def either(request):
-    return request.getfixturevalue(request.param)
-
-
-@audit.tool
-def echo(value):
-    return value
 
 
 def results():

@@ -19,6 +19,7 @@ from support import (
     client,
     column,
     database,
+    echo,
     is_alive,
     python,
     statuses,
@@ -30,11 +31,6 @@ from support import (
 BOOK = """
 book = audit.gate(policy=lambda state, action: (True, ""), writes=["seat"], lease_timeout=0, name="book")(lambda: "")
 """
-
-
-@audit.tool
-def echo(value):
-    return value
 
 
 def test_an_agent_follows_its_directory_being_archived(sidecar, tmp_path):
@@ -96,24 +92,24 @@ def test_a_first_start_that_died_before_saving_its_key_starts_again(ledger):
     assert verified().records == 2
 
 
-def test_recover_counts_what_the_databases_own_checkpoint_covered(ledger, payments):
+@pytest.fixture
+def lagging_checkpoint(ledger, payments):
+    """A stopped ledger of five records, whose checkpoint file covers three."""
     payments.pay("ops", "1", Decimal(1))
     earlier = (ledger.dir / "checkpoint").read_text()
     payments.pay("ops", "2", Decimal(1))
     stop_ledger()
     (ledger.dir / "checkpoint").write_text(earlier)
+
+
+def test_recover_counts_what_the_databases_own_checkpoint_covered(ledger, lagging_checkpoint):
     with database(ledger) as db:
         db.execute("delete from records where seq >= 3")
     cli("ledger", "recover")
     assert verified().gaps[0]["records"] == 2
 
 
-def test_a_lagging_checkpoint_file_catches_up_before_anything_is_acknowledged(ledger, payments):
-    payments.pay("ops", "1", Decimal(1))
-    earlier = (ledger.dir / "checkpoint").read_text()
-    payments.pay("ops", "2", Decimal(1))
-    stop_ledger()
-    (ledger.dir / "checkpoint").write_text(earlier)
+def test_a_lagging_checkpoint_file_catches_up_before_anything_is_acknowledged(ledger, lagging_checkpoint):
     audit.flush()
     assert (ledger.dir / "checkpoint").read_text().split("\n")[1] == "5"
 

@@ -17,6 +17,7 @@ from support import (
     client,
     column,
     database,
+    echo,
     finish,
     is_alive,
     kill_sidecar,
@@ -33,11 +34,6 @@ ONE_CALL = """
 audit.tool(lambda n: n)(1)
 audit.flush()
 """
-
-
-@audit.tool
-def echo(value):
-    return value
 
 
 def sidecars_of(directory):

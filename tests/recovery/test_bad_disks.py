@@ -9,12 +9,7 @@ import pytest
 
 import auditable_sdk as audit
 from auditable_sdk.testing import throwaway_ledger
-from support import cli, client, column, python, statuses, stop_ledger, verified
-
-
-@audit.tool
-def echo(value):
-    return value
+from support import cli, client, column, echo, python, statuses, stop_ledger, verified
 
 
 def mount(*arguments):

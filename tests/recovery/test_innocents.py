@@ -8,7 +8,7 @@ import pytest
 
 import auditable_sdk as audit
 import bank
-from support import all_bytes, allow, cli_json, column, open_reviews, statuses, stop_ledger
+from support import all_bytes, allow, cli_json, column, needs_approval, open_reviews, statuses, stop_ledger
 
 
 @pytest.fixture
@@ -185,12 +185,6 @@ def test_a_source_whose_inner_task_was_cancelled_is_only_an_outage(payments, fun
     down.append(True)
     refunded, outage = sweep()
     assert refunded.status == "compensated" and "was cancelled" in outage.error
-
-
-def needs_approval(state, action):
-    if not action.approved_by:
-        raise audit.ReplayUndecidable
-    return True, ""
 
 
 def test_an_approved_call_that_cannot_be_rebuilt_does_not_stop_the_sweep(ledger):

@@ -5,7 +5,19 @@ from decimal import Decimal
 import pytest
 
 import auditable_sdk as audit
-from support import EXAMPLES, allow, cli, cli_json, column, open_reviews, python, statuses, stop_ledger, verified
+from support import (
+    EXAMPLES,
+    allow,
+    cli,
+    cli_json,
+    column,
+    needs_approval,
+    open_reviews,
+    python,
+    statuses,
+    stop_ledger,
+    verified,
+)
 
 
 @pytest.fixture
@@ -155,12 +167,6 @@ def test_a_sweep_runs_approved_calls_only_when_asked_and_in_their_own_run(shop):
     assert [(r.verdict, r.status, r.error) for r in audit.sweep(run_approved=True)] == [("ALLOW", "committed", None)]
     assert shop.buy(1, "tea", [[10]]) == "bought" and len(shop.bought) == 1
     assert column("select run_id from actions") == ["first"]
-
-
-def needs_approval(state, action):
-    if not action.approved_by:
-        raise audit.ReplayUndecidable("ask")
-    return True, ""
 
 
 def test_a_sweep_runs_an_async_gate_but_never_one_whose_arguments_were_redacted(ledger):
