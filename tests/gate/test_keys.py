@@ -228,3 +228,35 @@ def test_an_amount_in_a_key_is_the_same_key_however_it_prints(ledger):
     assert (
         column("select key from actions order by seq") == ["send/2080.00", "send/208", "send/20.80"] and len(sent) == 3
     )
+
+
+def test_a_denied_call_repeated_six_times_never_runs_and_each_try_is_on_record(payments, funds):
+    for _ in range(6):
+        pytest.raises(audit.ActionBlocked, payments.pay, "ops", "1", Decimal(9000))
+    assert funds.paid() == [] and statuses() == ["blocked"] * 6 and open_reviews() == []
+
+
+def test_the_same_call_under_two_keys_is_two_effects(payments, funds):
+    for invoice in "1212":
+        payments.pay("ops", invoice, Decimal(10))
+    assert funds.paid() == ["1", "2"] and funds.left() == 2980
+
+
+def test_a_call_killed_after_its_effect_stays_in_doubt_until_a_person_resolves_it(sidecar, tmp_path):
+    code = """
+    @audit.gate(policy=lambda state, action: (True, ""), key="once", settle=0)
+    def append():
+        with open("effects", "a") as file:
+            file.write("x")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    try:
+        print(append())
+    except audit.ActionInDoubt as doubt:
+        print(doubt.action_id)
+    """
+    python(code, exit=-signal.SIGKILL)
+    (action_id,) = {python(code).strip() for _ in range(2)}
+    assert statuses() == ["in_doubt"] and len(open_reviews()) == 1
+    audit.resolve(action_id, happened=True, result="appended", by="finance")
+    assert python(code) == "appended\n" and (tmp_path / "effects").read_text() == "x"

@@ -288,3 +288,18 @@ def test_after_any_history_a_sweep_ends_the_overspend_and_a_second_does_nothing(
 
     check()
     assert open_reviews() == [] and statuses().count("compensated") > 20
+
+
+def test_a_later_call_that_fails_once_and_then_succeeds_undoes_nothing(ledger):
+    class Flaky(Books):
+        def _pay(self, amount, team="ops"):
+            if amount == 900 and errors:
+                raise errors.pop()
+            super()._pay(amount, team)
+
+    errors = [ConnectionRefusedError()]
+    books = Flaky(clean_errors=[ConnectionRefusedError]).then(2000)
+    pytest.raises(ConnectionRefusedError, books.pay, 900)
+    assert outcomes() == [STANDS]
+    books.pay(900)
+    assert outcomes() == [STANDS, STANDS] and books.refunds == [] and books.left["ops"] == 100
