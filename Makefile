@@ -48,4 +48,4 @@ endef
 	$(call environment,-e '.[mcp]' 'mcp>=2.4.1' hypothesis pytest pytest-timeout pytest-xdist)
 
 .venv-bench/installed: pyproject.toml tests/benchmarks/peers.txt
-	$(call environment,-e '.[console]' -e '.[langgraph]' -r tests/benchmarks/peers.txt)
+	$(call environment,-e '.[console]' -e '.[langgraph]' -e '.[postgres]' -r tests/benchmarks/peers.txt)
