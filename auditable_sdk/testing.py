@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from auditable_ledger import clock as _clock
+from auditable_ledger.address import JOIN_VARIABLE, STORE_VARIABLE
 from auditable_ledger.keys import KEY_VARIABLES
 
 from .capture import settings, sources
@@ -52,22 +53,26 @@ class Ledger:
 
 
 @contextlib.contextmanager
-def throwaway_ledger(dir: str | os.PathLike[str] | None = None, *, mode: str = "embedded") -> Iterator[Ledger]:
+def throwaway_ledger(
+    dir: str | os.PathLike[str] | None = None, *, mode: str = "embedded", store: str = "sqlite"
+) -> Iterator[Ledger]:
     """Point this process and its children at a new ledger, and put everything back afterwards.
 
     The ledger is deleted at the end, unless you name its `dir`. Gates and sources
     defined by functions that ran in the block are forgotten; those of modules are kept.
+    `store` puts it in a PostgreSQL database, which you make and drop. `AUDITABLE_STORE` is never used.
     """
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="auditable-")))
         path, offset = Path(dir or scratch / "ledger").absolute(), scratch / "clock"
         stack.enter_context(_forgetting_local_definitions())
         variables = {"AUDITABLE_DIR": str(path), "AUDITABLE_MODE": mode, _clock.OFFSET_VARIABLE: str(offset)}
-        # A test must never sign with the real ledger's key.
-        stack.enter_context(_environment(variables | dict.fromkeys(KEY_VARIABLES, "")))
+        # A test must never sign with the real ledger's key, or write to the real fleet.
+        variables |= dict.fromkeys([*KEY_VARIABLES, JOIN_VARIABLE], "") | {STORE_VARIABLE: store}
+        stack.enter_context(_environment(variables))
         stack.callback(settings.apply, settings.pinned())
         settings.apply(dataclasses.replace(settings.pinned(), throwaway=False))
-        settings.configure(dir=path, mode=mode)
+        settings.configure(dir=path, store=store, mode=mode)
         settings.apply(dataclasses.replace(settings.current, throwaway=True))
         stack.callback(settings.client().stop)
         stack.callback(lambda: settings.client().close())

@@ -15,6 +15,7 @@ from auditable_sdk.testing import throwaway_ledger
 pytest_plugins = ["pytester"]
 
 os.environ.update(
+    AUDITABLE_STORE="",
     LANGSMITH_TRACING="false",
     LANGCHAIN_TRACING_V2="false",
     OTEL_SDK_DISABLED="true",
@@ -30,6 +31,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Hypothesis also draws constants from whichever of our modules are loaded, which would undo the seed.
 providers.is_local_module_file = lambda path: False
+
+
+def pytest_addoption(parser):
+    parser.addoption("--store", choices=["sqlite", "postgres"], default="sqlite", help="where test ledgers are kept")
 
 
 def pytest_collection_finish():
@@ -52,10 +57,37 @@ def _tidy(tmp_path, monkeypatch):
     end_survivors()
 
 
+@pytest.fixture(scope="session")
+def postgres_server():
+    import postgres
+
+    if not postgres.programs():
+        support.missing("PostgreSQL")
+    with postgres.Server("fsync=off", "max_connections=200") as server:
+        yield server
+
+
 @pytest.fixture
-def sidecar(tmp_path):
+def postgres_url(postgres_server):
+    with postgres_server.schema() as url:
+        yield url
+
+
+@pytest.fixture
+def store(request):
+    return request.getfixturevalue("postgres_url") if request.config.getoption("store") == "postgres" else "sqlite"
+
+
+@pytest.fixture
+def ledger(store):
+    with throwaway_ledger(store=store) as made:
+        yield made
+
+
+@pytest.fixture
+def sidecar(tmp_path, store):
     """Like the `ledger` fixture, but written by a real separate process."""
-    with throwaway_ledger(tmp_path / "ledger", mode="sidecar") as made:
+    with throwaway_ledger(tmp_path / "ledger", mode="sidecar", store=store) as made:
         yield made
         end_survivors()
 

@@ -41,8 +41,10 @@ def shared(name):
 
 
 def program(name):
-    if found := shutil.which(name):
-        return found
+    return shutil.which(name) or missing(name)
+
+
+def missing(name):
     if os.environ.get("CI"):
         pytest.fail(f"{name} is not installed, and CI must have it")
     pytest.skip(f"{name} is not installed")

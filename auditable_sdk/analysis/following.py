@@ -34,5 +34,5 @@ def _version(run_id: str) -> object:
     if not directory.holds_ledger():
         return None
     catch_up()
-    with reader.reading(directory if directory.database.exists() else None) as query:
+    with reader.reading(directory if directory.has_tables() else None) as query:
         return version(query, storable(run_id, []))

@@ -117,7 +117,7 @@ def _imported(trace: Trace, source: str) -> RunReport:
 def _recorded(run_id: str) -> RunReport:
     catch_up()
     directory = settings.client().directory
-    with reader.reading(directory if directory.database.exists() else None) as query:
+    with reader.reading(directory if directory.has_tables() else None) as query:
         if version(query, run_id) is None:
             raise LookupError(f"the ledger in {directory} has no run called {run_id!r}. `auditable runs` lists them.")
         recorded = RecordedRun(query, run_id)

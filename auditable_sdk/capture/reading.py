@@ -24,7 +24,7 @@ def query(sql: str, params: Sequence[Any] | Mapping[str, Any] = ()) -> list[dict
     """Run one read-only SQL statement. It sees every call that has returned, in any process."""
     catch_up()
     directory = settings.client().directory
-    if directory.database.exists():
+    if directory.has_tables():
         return list(reader.rows(directory, sql, params))
     log.warning("there is no ledger in %s yet, so its tables are empty", directory)
     return list(reader.rows(None, sql, params))

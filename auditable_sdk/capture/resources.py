@@ -16,7 +16,6 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from auditable_ledger.errors import LedgerError
-from auditable_ledger.keys import DigestKey
 
 from . import kinds, settings
 from .redaction import REDACTED
@@ -193,10 +192,8 @@ def name_range(pattern: str) -> tuple[str, str]:
 
 
 def pseudonym(secret: str, label: str = "redacted") -> str:
-    directory = settings.client().directory
     try:
-        directory.create()
-        key = DigestKey(directory, create=not directory.checkpoint.exists())
+        key = settings.client().digest_key()
     except (LedgerError, OSError):
         return REDACTED
     return f"[{label}:{key.digest(secret)[:24]}]"

@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from auditable_ledger.address import STORE_VARIABLE, address_of
 from auditable_ledger.client import MODES, Client
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import Unavailable
+from auditable_ledger.fleet_directory import located
 
 from .durations import Duration, seconds
 from .redaction import Redactor
@@ -18,6 +20,7 @@ from .redaction import Redactor
 @dataclass(frozen=True)
 class Settings:
     dir: str | None = None
+    store: str | None = dataclasses.field(default=None, repr=False)
     mode: str | None = None
     timeout: float = 10
     idle_timeout: float = 30
@@ -37,8 +40,9 @@ def client() -> Client:
     try:
         return _client["only"]
     except KeyError:
+        store = os.environ.get(STORE_VARIABLE) if current.store is None else current.store
         try:
-            directory = Directory(current.dir or os.environ.get("AUDITABLE_DIR") or ".auditable")
+            directory = located(current.dir or os.environ.get("AUDITABLE_DIR") or ".auditable", store)
         except FileNotFoundError:
             raise Unavailable("the working directory no longer exists. Set AUDITABLE_DIR to a full path.") from None
         mode = current.mode or os.environ.get("AUDITABLE_MODE", "").strip().lower() or "sidecar"
@@ -47,15 +51,18 @@ def client() -> Client:
 
 
 def pinned() -> Settings:
-    """The settings, with the directory that is in use, if one is."""
-    return dataclasses.replace(current, dir=str(client().directory)) if _client else current
+    """The settings, with the directory and the store that are in use, if they are."""
+    if not _client:
+        return current
+    directory = client().directory
+    return dataclasses.replace(current, dir=str(directory), store=directory.store.url if directory.store else "")
 
 
 def apply(settings: Settings) -> None:
     global current, redactor
     old, current = pinned(), settings
     redactor = Redactor(settings.redact_fields, settings.redact_patterns, settings.keep_fields)
-    if (old.dir, old.mode, old.idle_timeout) != (settings.dir, settings.mode, settings.idle_timeout):
+    if any(getattr(old, name) != getattr(settings, name) for name in ("dir", "store", "mode", "idle_timeout")):
         if previous := _client.pop("only", None):
             previous.close()
     elif _client:
@@ -65,6 +72,7 @@ def apply(settings: Settings) -> None:
 def configure(
     *,
     dir: str | os.PathLike[str] | None = None,
+    store: str | None = None,
     mode: str | None = None,
     timeout: Duration | None = None,
     idle_timeout: Duration | None = None,
@@ -75,6 +83,7 @@ def configure(
     """Change settings for this process. Those not given stay as they are.
 
     dir: where the ledger lives. Overrides `AUDITABLE_DIR`.
+    store: a fleet's "postgresql://..." address, or "sqlite". Overrides `AUDITABLE_STORE`.
     mode: "sidecar" or "embedded". Overrides `AUDITABLE_MODE`.
     timeout: how long a gate or `flush` waits for a silent ledger (10 s).
     idle_timeout: how long a sidecar started from here outlives its last work (30 s).
@@ -100,10 +109,14 @@ def configure(
     if redact_patterns is not None:
         listed = [redact_patterns] if isinstance(redact_patterns, str | re.Pattern) else redact_patterns
         changes["redact_patterns"] = tuple(map(_compiled, listed))
+    if store is not None:
+        if (address := address_of(store)) and not address.is_valid:
+            raise ValueError('store is not an address. Give "postgresql://USER:PASSWORD@HOST/DATABASE", or "sqlite".')
+        changes["store"] = address.url if address else ""
     if dir is not None:
         changes["dir"] = str(Directory(dir))
     if current.throwaway:  # the code under test must not lead a test to the real ledger
-        changes = {name: value for name, value in changes.items() if name not in ("dir", "mode")}
+        changes = {name: value for name, value in changes.items() if name not in ("dir", "store", "mode")}
     apply(dataclasses.replace(pinned(), **changes))
 
 

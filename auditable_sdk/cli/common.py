@@ -51,6 +51,8 @@ class Commands(click.Group):
 def existing_ledger() -> Client:
     client = settings.client()
     if not client.directory.holds_ledger():
+        if client.directory.store:
+            raise BadInput(f"there is no ledger in {output.text(client.directory.shown)}. Check AUDITABLE_STORE.")
         if client.directory.path.is_dir():
             os.listdir(client.directory.path)  # raises if the truth is that we may not look
         raise BadInput(

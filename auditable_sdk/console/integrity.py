@@ -20,7 +20,7 @@ _VERIFY_SECONDS = 86_400  # it reads every record, and the person chose to wait
 
 def _signed(site: Site) -> Row:
     """Empty if there is no ledger yet."""
-    if not site.directory.database.exists():
+    if not site.directory.has_tables():
         return {}
     try:
         with snapshot(site.directory) as store:

@@ -19,7 +19,7 @@ def _rows(request: Json, directory: Directory) -> Json:
     columns: list[str] = []
     rows: list[list[Any]] = []
     room, longest = request["characters"], request["cell"]
-    with reader.reading(directory if directory.database.exists() else None) as query:
+    with reader.reading(directory if directory.has_tables() else None) as query:
         confined.limit_memory(query)
         for row in query(request["sql"], ()):
             cells = [_cell(value, longest) for value in row.values()]

@@ -43,7 +43,7 @@ class Site:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[reader.Query]:
-        with reader.reading(self.directory if self.directory.database.exists() else None) as query:
+        with reader.reading(self.directory if self.directory.has_tables() else None) as query:
             yield query
 
     def rows(self, sql: str, params: reader.Params = ()) -> list[Row]:
@@ -90,7 +90,7 @@ class Site:
             "csrf": self.keys.form,
             "root": f"/{self.keys.place}/",
             "directory": str(self.directory),
-            "has_ledger": self.directory.database.exists(),
+            "has_ledger": self.directory.has_tables(),
             "waiting": len(self.open_reviews()) if waiting is None else waiting,
         }
         return HTMLResponse(self._templates.get_template(template).render(shared | values), status)

@@ -6,8 +6,10 @@ from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
+from auditable_ledger import host_leases
+from auditable_ledger.client import Client
 from auditable_ledger.errors import Unavailable
-from auditable_ledger.leases import Holder, Leases
+from auditable_ledger.leases import Holder
 
 from ..capture import context, settings
 from ..capture.context import Frame
@@ -57,12 +59,12 @@ class entered:
 class Held(entered):
     """Leases that are held until the block ends, and that gates inside it may re-enter."""
 
-    def __init__(self, leases: Leases, holder: Holder, waited: bool) -> None:
+    def __init__(self, client: Client, holder: Holder, waited: bool) -> None:
         super().__init__(context.current.get(), current.get()._replace(holder=holder))
-        self._leases, self._holder, self.waited = leases, holder, waited
+        self._client, self._holder, self.waited = client, holder, waited
 
     def __exit__(self, *_: object) -> None:
-        self._leases.release(self._holder)
+        host_leases.release(self._client, self._holder)
         super().__exit__()
 
 
@@ -80,30 +82,44 @@ class Leased(Exception):
 
 
 async def acquire(
-    runner: Runner, names: Collection[str], timeout: float, give_up: Callable[[], bool] = lambda: False
+    runner: Runner,
+    names: Collection[str],
+    timeout: float,
+    give_up: Callable[[], bool] = lambda: False,
+    *,
+    settling: bool = False,
+    patience: float | None = None,
 ) -> Held:
-    """Take all the leases, holding none of them while it waits. Leaving the result frees them."""
-    leases, holder = settings.client().leases, Holder(current.get().holder)
+    """Take all the leases, holding none of them while it waits. Leaving the result frees them.
+
+    In a fleet, `settling` borrows those of an unreachable host's action, and `patience` is for a silent ledger.
+    """
+    client, holder = settings.client(), Holder(current.get().holder)
     deadline, pause = time.monotonic() + timeout, _FIRST_PAUSE
     try:
         while True:
             try:
-                taken = leases.try_acquire(holder, names)
+                taken, by = client.leases.try_acquire(holder, names), "another call. Retry, or raise lease_timeout"
+                if taken is None and client.directory.store:
+                    elsewhere = await runner.blocking(host_leases.extend, client, holder, names, settling, patience)
+                    if elsewhere:
+                        taken, by = elsewhere.name, elsewhere.by
+                        host_leases.release(client, holder)
             except OSError as error:
-                where = settings.client().directory
-                raise Unavailable(f"leases in {where} cannot be taken: {error}. Check its permissions.") from None
+                message = f"leases in {client.directory} cannot be taken: {error}. Check its permissions."
+                raise Unavailable(message) from None
             if taken is None:
                 break
-            if not runner.is_async and leases.is_held_by_this_thread(taken):
+            if not runner.is_async and client.leases.is_held_by_this_thread(taken):
                 why = "by a call that cannot go on while this thread waits. Make this gate async, or use a thread"
                 raise Leased(taken, f"is leased {why}")
             if (left := deadline - time.monotonic()) <= 0 or give_up():
-                raise Leased(taken, f"stayed leased to another call for {timeout:g} s. Retry, or raise lease_timeout")
+                raise Leased(taken, f"stayed leased for {timeout:g} s to {by}")
             await runner.sleep(min(pause * _jitter.uniform(0.5, 1.5), left))
             pause = min(pause * 1.5, 0.01)
-        return Held(leases, holder, waited=pause > _FIRST_PAUSE)
+        return Held(client, holder, waited=pause > _FIRST_PAUSE)
     except BaseException:
-        leases.release(holder)
+        host_leases.release(client, holder)
         raise
 
 

@@ -31,7 +31,7 @@ async def run_in_shadow(runner: Runner, attempt: Attempt, function: Callable[[],
     effect = Effect(runner, attempt, function, timeout)
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(await scope.acquire(runner, [alive(attempt.id)], 0))
+            stack.enter_context(await scope.acquire(runner, [alive(attempt.id)], 0, patience=timeout))
             stack.enter_context(scope.entered(attempt.frame(None), scope.current.get()._replace(judging=attempt)))
             action = await _announce(runner, attempt, effect, timeout)
         except LedgerError as error:

@@ -55,10 +55,10 @@ async def one_pass(
         raise ValueError(f"max_compensations={cap} is below zero. Give a count, or None for no cap.")
     results = results or Results()
 
-    async def under_lease(group: Group, work: Callable[[], Awaitable[None]]) -> None:
+    async def under_lease(group: Group, work: Callable[[], Awaitable[None]], settling: bool = False) -> None:
         try:
             if not should_stop():
-                with await scope.acquire(runner, group.leases, group.lease_timeout, should_stop):
+                with await scope.acquire(runner, group.leases, group.lease_timeout, should_stop, settling=settling):
                     await work()
         except scope.Leased as leased:
             for member in [] if should_stop() else group.members:
@@ -71,14 +71,13 @@ async def one_pass(
         client = settings.client()
         await runner.blocking(client.flush)
         if not client.directory.holds_ledger():
-            log.warning("there is no ledger in %s, so there is nothing to sweep", client.directory)
+            log.warning("there is no ledger in %s, so there is nothing to sweep", client.directory.shown)
             return []
         summaries = await needing_attention(runner, clock.now())
         doubts = [summary for summary in summaries if summary.status in ("in_doubt", "compensation_failed")]
         for summary in doubts:
-            await under_lease(
-                Group([summary]), functools.partial(unsettled.settle, runner, results, summary.id, dry_run)
-            )
+            settle = functools.partial(unsettled.settle, runner, results, summary.id, dry_run)
+            await under_lease(Group([summary]), settle, settling=True)
         if doubts:
             summaries = await needing_attention(runner, clock.now())
         reverser = Reverser(runner, results, dry_run, cap, should_stop)

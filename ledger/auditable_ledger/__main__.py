@@ -6,13 +6,15 @@ import signal
 
 
 def main(path: str, idle_timeout: str, start_lock: str) -> None:
-    from .directory import Directory
+    from .address import STORE_VARIABLE
+    from .fleet_directory import located
     from .server import Server
 
     logging.basicConfig(format="%(asctime)s %(message)s")
-    if not Directory(path).spool.is_dir():
+    directory = located(path, os.environ.get(STORE_VARIABLE))
+    if not directory.spool.is_dir():
         return  # the ledger was deleted while this process started, and must stay so
-    server = Server(Directory(path), mode="sidecar", idle_timeout=float(idle_timeout))
+    server = Server(directory, mode="sidecar", idle_timeout=float(idle_timeout))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, lambda *_: server.stop())

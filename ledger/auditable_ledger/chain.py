@@ -8,7 +8,7 @@ import msgspec
 
 from .errors import VerificationError
 from .merkle import Frontier, Node, leaf_hash
-from .record import FORMAT_VERSION, Detail, Payload, Record, StoredBody, decode_body, decode_detail
+from .record import FORMAT_VERSION, KEY_KINDS, Detail, Payload, Record, StoredBody, decode_body, decode_detail
 
 _BATCH_BYTES = 2 << 20
 
@@ -86,7 +86,7 @@ class Walk:
         self.frontier = Frontier()
         self.last_id: str | None = None
         self.gaps: list[dict[str, Any]] = []
-        self.rotations: list[StoredBody] = []
+        self.key_records: list[StoredBody] = []
         self.erased = 0
         self.roots: dict[int, bytes | None] = dict.fromkeys(sizes)
         self.roots[0] = self.frontier.root()
@@ -139,8 +139,8 @@ class Walk:
             payload = detail = None
         if kind == "gap":
             self.gaps.append({"seq": seq, "at": body.at, **(body.facts or {})})
-        elif kind == "rotation":
-            self.rotations.append(body)
+        elif kind in KEY_KINDS:
+            self.key_records.append(body)
         elif kind == "erasure":
             for first, last in erased_by(body):
                 self._unaccounted.put(first, last, False)

@@ -19,7 +19,7 @@ import msgspec
 from . import launch, protocol, transport
 from .directory import Directory
 from .errors import Busy, Conflict, Unavailable
-from .keys import has_signing_key
+from .keys import DigestKey, has_signing_key
 from .leases import leases_of
 from .record import RECORD_BYTES, Entry, encode
 from .spool import UNTAGGED, URGENT, Spool
@@ -42,6 +42,7 @@ class Client:
     ) -> None:
         self.directory = directory
         self.timeout = timeout
+        self._store = str(directory.store) if directory.store else None
         self.leases = leases_of(directory)
         # An idle writer must outlast the time for which a client takes it to be there.
         self._idle_timeout = max(idle_timeout, 2 * PROBE_EVERY)
@@ -50,7 +51,7 @@ class Client:
         self._spool = Spool(directory)
         self._idle: list[socket.socket] = []
         self._connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-        self._next_probe = 0.0
+        self._next_probe = self._next_join = 0.0
         self._unconfirmed = False
         self._warned = False
         _clients.add(self)
@@ -65,9 +66,9 @@ class Client:
         self._next_probe = now + PROBE_EVERY
         self._spool.check()
         self._spool.append(entry, tag)
-        self._wake()
+        self.wake()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         try:
             if not transport.is_listening(self.directory):
                 self._start()
@@ -114,7 +115,7 @@ class Client:
         self._require_spooled()
         directory = self.directory
         # With no key, it is an auditor's copy, or the key is in the environment of other processes.
-        can_start = not directory.checkpoint.exists() or has_signing_key(directory)
+        can_start = not directory.checkpoint.exists() or has_signing_key(directory) or directory.store
         unborn = not directory.checkpoint.exists() and launch.is_starting(directory)
         with contextlib.suppress(PermissionError):  # a reader need not be allowed to reach the socket
             waiting = unborn or directory.segments() or directory.erasing.exists()
@@ -124,6 +125,17 @@ class Client:
     def _require_spooled(self) -> None:
         if error := self._spool.check():
             raise Unavailable(f"{self.directory} cannot be written: {error}. Check its disk and permissions.")
+
+    def digest_key(self) -> DigestKey:
+        """A fleet's comes from its database, so a new host must join first. That is tried once a minute."""
+        directory = self.directory
+        directory.create()
+        if self._store and not directory.digest_key.exists() and time.monotonic() >= self._next_join:
+            try:
+                self.ask(protocol.Quarantines(), msgspec.Raw)
+            finally:
+                self._next_join = time.monotonic() + 60
+        return DigestKey.of(directory, create=not (self._store or directory.checkpoint.exists()))
 
     def lookup(self, ask: protocol.Lookup, timeout: float | None = None) -> protocol.Context:
         self._require_spooled()  # else the snapshot could be older than what this run has read
@@ -189,6 +201,8 @@ class Client:
 
     def ask(self, ask: protocol.Operation, answer: type[T], *, timeout: float | None = None) -> T:
         """Raises Unavailable after `timeout` seconds in which the writer gave no sign of progress."""
+        if self._store:  # a sidecar of an older release would take the request for its SQLite ledger
+            self.directory.require_usable()
         timeout = self.timeout if timeout is None else timeout
         deadline = time.monotonic() + timeout
         request = self._request(ask, deadline)
@@ -221,15 +235,26 @@ class Client:
     def _unreachable(self, error: OSError, timeout: float) -> str:
         if isinstance(error, TimeoutError):
             why = "It may be stopped or upgrading an old ledger, or the database locked by another connection."
+            if self._store:
+                why = f"It may be stopped, or waiting for {self._store}."
             if os.path.exists(self.directory.erasing):
                 why = "An erasure is under way. Let it finish: if the process is killed, the next one starts it over."
             pid = f"Its pid is in {self.directory.writer_lock}."
             return f"the ledger process did not answer within {timeout:g} s. {why} {pid}"
         return f"the ledger in {self.directory} cannot be reached: {error}. Check its disk and permissions."
 
-    @staticmethod
-    def _request(ask: protocol.Operation, expires: float | None) -> bytes:
-        return transport.framed(encode(protocol.Request(protocol.VERSION, msgspec.Raw(encode(ask)), expires)))
+    def _request(self, ask: protocol.Operation, expires: float | None) -> bytes:
+        request = protocol.Request(protocol.VERSION, msgspec.Raw(encode(ask)), expires, self._store)
+        return transport.framed(encode(request))
+
+    def tell(self, ask: protocol.Operation) -> None:
+        """Send a hint, and wait for nothing. With no writer to hear it, start one."""
+        with contextlib.suppress(OSError):
+            if connection := transport.connect(self.directory):
+                with connection:
+                    connection.send(self._request(ask, None), getattr(socket, "MSG_NOSIGNAL", 0))
+                return
+        self.wake()
 
     def _connection(self) -> socket.socket | None:
         try:
@@ -265,7 +290,7 @@ class Client:
         """Hand over what was observed, and let go of every file. The client can be used again."""
         self._spool.close()
         if self._unconfirmed and self.directory.segments():
-            self._wake()
+            self.wake()
             if self._embedded:
                 with contextlib.suppress(Unavailable):
                     self.flush()

@@ -73,7 +73,7 @@ def read_key(path: Path) -> Ed25519PrivateKey:
         raise Unavailable(f"the signing key {path} cannot be read: {error.strerror}.") from None
 
 
-def _supplied() -> tuple[Ed25519PrivateKey, str] | None:
+def supplied() -> tuple[Ed25519PrivateKey, str] | None:
     text, path = (os.environ.get(name, "").strip() for name in (KEY_VARIABLE, KEY_FILE_VARIABLE))
     if text and path:
         raise Unavailable(f"both {KEY_VARIABLE} and {KEY_FILE_VARIABLE} are set. Set only one.")
@@ -86,11 +86,11 @@ def _public(private: Ed25519PrivateKey) -> bytes:
     return private.public_key().public_bytes_raw()
 
 
-def _first_signer(private: Ed25519PrivateKey) -> Signer:
+def first_signer(private: Ed25519PrivateKey) -> Signer:
     return Signer("auditable/" + sha256(_public(private)).hexdigest()[:16], private)
 
 
-def _pem(private: Ed25519PrivateKey) -> bytes:
+def pem(private: Ed25519PrivateKey) -> bytes:
     return private.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
@@ -98,19 +98,19 @@ def _pem(private: Ed25519PrivateKey) -> bytes:
 
 def begin(directory: Directory) -> None:
     """Sign the empty log. A new key is saved only after that, so a used key with no checkpoint means a loss."""
-    given = _supplied()
+    given = supplied()
     made = not given and not os.path.lexists(directory.signing_key)
     private = given[0] if given else Ed25519PrivateKey.generate() if made else read_key(directory.signing_key)
-    note = _first_signer(private).checkpoint(0, EMPTY_ROOT)
+    note = first_signer(private).checkpoint(0, EMPTY_ROOT)
     directory.publish(directory.checkpoint, note.encode(), directory.mode(), replace=True)
     if made:
-        directory.publish(directory.signing_key, _pem(private), 0o600)
+        directory.publish(directory.signing_key, pem(private), 0o600)
 
 
 class Custody:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        given = _supplied()
+        given = supplied()
         if given and os.path.lexists(directory.signing_key):
             with contextlib.suppress(Unavailable):  # a process may outlive the rotation of the key in its environment
                 retired = self._ancestry(read_key(directory.signing_key))
@@ -138,7 +138,7 @@ class Custody:
 
     def first_key(self) -> VerifierKey:
         """For a database that has no record 0."""
-        return VerifierKey.parse(self._handovers[0].old) if self._handovers else _first_signer(self._private).key
+        return VerifierKey.parse(self._handovers[0].old) if self._handovers else first_signer(self._private).key
 
     def signer(self, lineage: Lineage) -> tuple[Signer, list[Handover]]:
         """The signer, and the handovers that the chain still lacks."""
@@ -173,5 +173,5 @@ class Custody:
             link.replace(directory.signing_key)
             sync_directory(directory.path)
         else:
-            directory.publish(directory.signing_key, _pem(private), 0o600, replace=True)
+            directory.publish(directory.signing_key, pem(private), 0o600, replace=True)
         faults.point("rotate.after_key")

@@ -12,16 +12,24 @@ import time
 from hashlib import sha256
 from pathlib import Path
 
+from .address import STORE_VARIABLE, Address
+from .errors import Unavailable
+
 SPOOL_SUFFIX = ".v1"
 
 
 class Directory:
+    # Where the tables are, if not in `database`: see `fleet_directory.py`.
+    store: Address | None = None
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.expanduser(path)).absolute()
         self.database = self.path / "ledger.db"
         self.checkpoint = self.path / "checkpoint"
         self.signing_key = self.path / "signing.key"
         self.digest_key = self.path / "digest.key"
+        self.next_key = self.path / "signing.key.next"
+        self.host = self.path / "host.json"
         self.socket = self.path / "ledger.sock"
         self.writer_lock = self.path / "writer.lock"
         self.start_lock = self.path / "start.lock"
@@ -40,9 +48,23 @@ class Directory:
     def __str__(self) -> str:
         return str(self.path)
 
+    @property
+    def shown(self) -> str:
+        """Where the ledger is, for a message."""
+        return str(self.path)
+
+    def has_tables(self) -> bool:
+        self.require_usable()
+        return self.database.exists()
+
+    def require_usable(self) -> None:
+        """A second ledger beside the first would know none of its keys."""
+        if os.path.exists(self.host):
+            raise Unavailable(f"{self} belongs to a fleet. Set {STORE_VARIABLE}, or use another directory.")
+
     def holds_ledger(self) -> bool:
         """True also for one whose first records are still on their way."""
-        files = self.database, self.socket
+        files = self.database, self.socket, self.host
         remains = os.path.isdir(self.spool) and (os.path.exists(self.checkpoint) or os.path.exists(self.signing_key))
         return any(map(os.path.exists, files)) or remains or bool(self.segments())
 

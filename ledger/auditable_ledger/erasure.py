@@ -21,8 +21,8 @@ from .errors import Unavailable, VerificationError
 from .intake import Intake
 from .protocol import Erase, Erased
 from .record import Body, Entry, encode
+from .solo import SoloWriter
 from .stores.selection import selection
-from .writer import Writer
 
 _RANGES_A_RECORD = 500
 _RETRY_SECONDS = 60
@@ -35,7 +35,7 @@ class Plan(msgspec.Struct):
     follows_another: bool
 
 
-def erase(writer: Writer, ask: Erase) -> Erased:
+def erase(writer: SoloWriter, ask: Erase) -> Erased:
     """Unless it is refused or a dry run, the payloads are gone from the tables on return. `scrub` must follow."""
     store, now = writer.store, clock.now()
     earlier = store.own_bodies("erasure")
@@ -74,7 +74,7 @@ def erase(writer: Writer, ask: Erase) -> Erased:
     return report
 
 
-def resume(writer: Writer) -> None:
+def resume(writer: SoloWriter) -> None:
     """Call it before anything else is written."""
     try:
         plan = msgspec.json.decode(writer.directory.erasing.read_bytes(), type=Plan)
@@ -84,7 +84,7 @@ def resume(writer: Writer) -> None:
         _carry_out(writer, plan)
 
 
-def _carry_out(writer: Writer, plan: Plan) -> None:
+def _carry_out(writer: SoloWriter, plan: Plan) -> None:
     store, directory = writer.store, writer.directory
     ranges = [span for entry in plan.entries for span in (entry.body.facts or {}).get("records", ())]
     try:
@@ -128,7 +128,7 @@ class Scrub:
         self.problem = f"an erasure is recorded, but its text is still in the files: {error}"
         self._next_try = time.monotonic() + _RETRY_SECONDS
 
-    def attempt(self, writer: Writer, intake: Intake) -> None:
+    def attempt(self, writer: SoloWriter, intake: Intake) -> None:
         """All that was spooled before the erasure must have been drained."""
         store, directory = writer.store, writer.directory
         if not self._rewritten:

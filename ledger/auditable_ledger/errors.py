@@ -10,7 +10,11 @@ class Unavailable(LedgerError):
 
 
 class Busy(Unavailable):
-    """Another connection holds the database for now. Trying again may work."""
+    """The database cannot be used for now. Trying again may work."""
+
+
+class Locked(Busy):
+    """Another connection holds the database."""
 
 
 class NoKey(Unavailable):

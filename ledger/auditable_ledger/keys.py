@@ -20,14 +20,18 @@ def has_signing_key(directory: Directory) -> bool:
 
 
 class DigestKey:
-    def __init__(self, directory: Directory, *, create: bool) -> None:
+    def __init__(self, secret: bytes) -> None:
+        self._mac = hmac.new(secret, digestmod="sha256")
+
+    @classmethod
+    def of(cls, directory: Directory, *, create: bool) -> "DigestKey":
         path = directory.digest_key
         if create and not path.exists():
             # A client may come first. The writer must still be able to tell a new ledger from what is left of one.
             directory.publish(directory.unborn, b"", directory.mode())
             directory.publish(path, os.urandom(32).hex().encode() + b"\n", directory.mode())
         try:
-            self._mac = hmac.new(path.read_bytes().strip(), digestmod="sha256")
+            return cls(path.read_bytes().strip())
         except FileNotFoundError:
             raise Unavailable(f"the digest key {path} is missing. Restore it from a backup.") from None
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import transport
+from .address import NO_DRIVER, STORE_VARIABLE
 from .directory import Directory
 from .errors import Unavailable
 from .keys import KEY_FILE_VARIABLE
@@ -27,7 +28,16 @@ sys.path += [root for root in os.environ.pop("AUDITABLE_ROOTS").split(os.pathsep
 from auditable_ledger.__main__ import main
 main(*sys.argv[1:])
 """
-_NEEDED = "auditable_ledger", "msgspec", "cryptography", "_cffi_backend"
+_NEEDED = (
+    "auditable_ledger",
+    "msgspec",
+    "cryptography",
+    "_cffi_backend",
+    "psycopg",
+    "psycopg_binary",
+    "typing_extensions",
+)
+_DRIVER = "psycopg", "psycopg_binary", "typing_extensions"
 _NOT_INHERITED = "PYTHONPATH", "PYTHONINSPECT", "PYTHONSTARTUP"
 _LONGEST_EXIT = 600  # it first commits all that is spooled
 _LOG_BYTES = 1 << 20
@@ -36,7 +46,7 @@ _LOG_BYTES = 1 << 20
 def _roots() -> str:
     """Where this process finds what the sidecar needs, in case it is not installed the usual way."""
     roots = []
-    for name in _NEEDED:
+    for name in (*_NEEDED, *_DRIVER):
         spec = importlib.util.find_spec(name)
         if spec and spec.origin:
             roots.append(str(Path(spec.origin).parents[1 if spec.submodule_search_locations else 0]))
@@ -46,6 +56,8 @@ def _roots() -> str:
 def spawn(directory: Directory, idle_timeout: float) -> bool:
     """Start a sidecar, without waiting for it. Returns False if one is already starting or listening."""
     directory.create()
+    if directory.store and not importlib.util.find_spec("psycopg"):
+        raise Unavailable(NO_DRIVER)
     if not directory.is_ours():
         raise Unavailable(
             f"{directory} belongs to another user, and their ledger process is not running. "
@@ -69,6 +81,8 @@ def spawn(directory: Directory, idle_timeout: float) -> bool:
         if os.fstat(log).st_size > _LOG_BYTES:
             os.ftruncate(log, 0)
         environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        # Not an argument, which every user could read.
+        environment[STORE_VARIABLE] = directory.store.url if directory.store else ""
         if key_file := environment.get(KEY_FILE_VARIABLE, "").strip():  # the sidecar has another working directory
             environment[KEY_FILE_VARIABLE] = os.path.abspath(os.path.expanduser(key_file))
         try:

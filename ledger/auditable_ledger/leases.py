@@ -18,6 +18,8 @@ from hashlib import blake2b
 
 from .directory import Directory, is_same_file
 
+ALIVE = "step:"
+
 
 class Holder:
     """One gated call or sweep. It may re-enter what its ancestors hold."""
@@ -26,6 +28,7 @@ class Holder:
         self.ancestors: tuple[Holder, ...] = (*parent.ancestors, parent) if parent else ()
         self.thread = threading.get_ident()
         self.offsets: list[int] = []
+        self.id = ""  # in a fleet, once it has a row
 
 
 def _offset(name: str) -> int:
@@ -34,7 +37,7 @@ def _offset(name: str) -> int:
 
 def alive(step_id: str) -> str:
     """The lease that a step holds for as long as it may be carrying out an effect."""
-    return f"step:{step_id}"
+    return f"{ALIVE}{step_id}"
 
 
 class Leases:

@@ -1,15 +1,21 @@
-"""The succession of a ledger's signing keys. No I/O.
+"""Which keys may sign a ledger, and when. No I/O.
 
 Record 0 names the first key. Each `rotation` record names the next, and holds the old key's signature on it.
-A checkpoint must be signed by the key that was in force at its size, so a retired key cannot extend the log.
+In a fleet, `fleet` records let several keys sign side by side, and rotations end.
+A checkpoint must be signed by a key that was in force at its size, so a retired key cannot extend the log.
 """
 
 import bisect
+from base64 import b64encode
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
 
-from .checkpoint import BadNote, Checkpoint, VerifierKey, claimed_size, open_note
+from .checkpoint import BadNote, Checkpoint, Signer, VerifierKey, claimed_size, open_note
 from .errors import VerificationError
 from .record import StoredBody
+
+Event = Literal["open", "close", "admit", "join", "revoke"]
 
 
 def endorsement_of(key: VerifierKey) -> str:
@@ -17,44 +23,118 @@ def endorsement_of(key: VerifierKey) -> str:
     return f"auditable key rotation\n{key}\n"
 
 
+def _statement(event: str, key: VerifierKey, prev_digest: str | None) -> str:
+    """It names the record before it, so it cannot be moved, and its signer vouches for all up to there."""
+    return f"auditable fleet {event}\n{key} {prev_digest}\n"
+
+
+def fleet_facts(signer: Signer, event: Event, key: VerifierKey, prev_digest: str | None) -> dict[str, object]:
+    endorsement = signer.sign(_statement(event, key, prev_digest))
+    return {"event": event, "verifier_key": str(key), "by": str(signer.key), "endorsement": endorsement}
+
+
+@dataclass
+class Host:
+    """A key that joined a fleet. Unless it was `admitted`, it vouched for itself."""
+
+    key: str
+    name: str
+    seq: int
+    admitted: bool
+
+
 class Lineage:
     def __init__(self, first: VerifierKey) -> None:
         self.keys = [first]
         self._since = [-1]
+        self.in_fleet = self.is_open = self.was_open = False
+        self.hosts: dict[VerifierKey, Host] = {}
+        self.admitted: set[VerifierKey] = set()
+        self.revoked: dict[VerifierKey, int] = {}
+        self._by_start: dict[str, list[VerifierKey]] = {}  # how their signatures start, in base64
 
     @classmethod
-    def of(cls, first: StoredBody | None, rotations: Iterable[StoredBody]) -> "Lineage":
+    def of(cls, first: StoredBody | None, key_records: Iterable[StoredBody]) -> "Lineage":
         try:
             if first is None or first.seq != 0:
                 raise KeyError
             lineage = cls(VerifierKey.parse(str((first.facts or {})["verifier_key"])))
         except (BadNote, KeyError):
             raise VerificationError("it is missing, or does not name the ledger's key", 0) from None
-        used = set(lineage.keys)
-        for body in rotations:
-            facts = body.facts or {}
+        lineage.extend(key_records)
+        return lineage
+
+    def extend(self, key_records: Iterable[StoredBody]) -> None:
+        for body in key_records:
+            facts = {name: str(value) for name, value in (body.facts or {}).items()}
             try:
-                key = VerifierKey.parse(str(facts.get("verifier_key")))
-                if open_note(str(facts.get("endorsement")), lineage.current) != endorsement_of(key):
-                    raise BadNote("the old key signed something else")
-                if key.name != lineage.current.name or key in used:
-                    raise BadNote("it has another name, or was used before")
+                key = VerifierKey.parse(facts.get("verifier_key", ""))
+                if key.name != self.current.name:
+                    raise BadNote("it has another name")
+                (self._rotate if body.kind == "rotation" else self._apply)(body, facts, key)
             except BadNote as error:
                 raise VerificationError(f"the key that it brings in is not endorsed: {error}", body.seq) from None
-            used.add(key)
-            lineage.keys.append(key)
-            lineage._since.append(body.seq)
-        return lineage
+
+    def _rotate(self, body: StoredBody, facts: dict[str, str], key: VerifierKey) -> None:
+        if open_note(facts.get("endorsement", ""), self.current) != endorsement_of(key):
+            raise BadNote("the old key signed something else")
+        if key in self.keys or self.in_fleet:
+            raise BadNote("it was used before, or comes after the start of a fleet")
+        self.keys.append(key)
+        self._since.append(body.seq)
+
+    def _apply(self, body: StoredBody, facts: dict[str, str], key: VerifierKey) -> None:
+        event, by = facts.get("event", ""), VerifierKey.parse(facts.get("by", ""))
+        if open_note(facts.get("endorsement", ""), by) != _statement(event, key, body.prev_digest):
+            raise BadNote("its signer signed something else")
+        if event == "join":  # by the key itself, or anyone could make it seem to vouch for their own ledger
+            if by != key or key in self.hosts or not self.may_join(key):
+                raise BadNote("it was not admitted, or has joined before")
+            vouched_for = key in self.admitted or key == self.current
+            self.hosts[key] = Host(str(key), facts.get("host", ""), body.seq, vouched_for)
+            self._by_start.setdefault(b64encode(key.id[:3]).decode(), []).append(key)
+        elif not self.is_in_force(by):
+            raise BadNote("its signer has no say in this ledger")
+        elif event == "open" and not self.in_fleet:
+            self.is_open = self.was_open = True
+        elif event == "close":
+            self.is_open = False
+        elif event == "admit":
+            self.admitted.add(key)
+        elif event == "revoke":
+            self.revoked.setdefault(key, body.seq)
+        else:
+            raise BadNote("its event is not known, or cannot happen here")
+        self.in_fleet = True
 
     @property
     def current(self) -> VerifierKey:
+        """The ledger's key. In a fleet, that is the one which began it."""
         return self.keys[-1]
+
+    def may_join(self, key: VerifierKey) -> bool:
+        retired = key in self.revoked or key in self.keys[:-1]
+        return not retired and (self.is_open or key in self.admitted or key == self.current)
+
+    def is_in_force(self, key: VerifierKey) -> bool:
+        return key not in self.revoked and (key == self.current or key in self.hosts)
 
     def open(self, note: str) -> Checkpoint:
         size = claimed_size(note)
-        return Checkpoint.open(note, self.keys[bisect.bisect_left(self._since, size) - 1])
+        starts = {line.rpartition(" ")[2][:4] for line in note.rpartition("\n\n")[2].split("\n")}
+        keys = [key for start in starts for key in self._by_start.get(start, ()) if self.hosts[key].seq < size]
+        keys.append(self.keys[bisect.bisect_left(self._since, size) - 1])
+        problems = []
+        for key in keys:
+            try:
+                if size > self.revoked.get(key, size):
+                    raise BadNote("it is not signed by a key that is in force")
+                return Checkpoint.open(note, key)
+            except BadNote as error:
+                problems.append(error)
+        raise problems[0]
 
     def require(self, key: VerifierKey | None, what: str) -> None:
-        """Any one of the keys vouches for all: it endorsed its successors, which signed all that came before."""
-        if key is not None and key not in self.keys:
+        """Any one of the keys vouches for all: it signed its part, which names the rest."""
+        if key is not None and key not in self.keys and key not in self.hosts:
             raise VerificationError(f"this {what} is signed by {self.current}, not by the key that you gave")

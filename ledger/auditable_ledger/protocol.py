@@ -78,7 +78,7 @@ class Quarantine(Struct):
 
     def covers(self, resource: str) -> bool:
         """People write "rate/EUR/USD" for "rate/EUR%2FUSD", and to hold too much is the safe mistake."""
-        names = resource, unquote(resource)
+        names = resource, unquote(resource), resource.replace("\0", record.NUL_SHOWN)
         return self.resource in names or (
             self.resource.endswith("*") and any(n.startswith(self.resource[:-1]) for n in names)
         )
@@ -195,6 +195,38 @@ class Rotate(Struct, tag=True):
     to: str | None = None
 
 
+class Lease(Struct, tag=True):
+    """In a fleet: keep other hosts off these names, for as long as the lease `alive(holder)` is held on this one.
+
+    Names are digests. `keys` are those of them that stand for a key, and `within` the holders around this one,
+    outermost first. Answered with `Taken`, or with nothing if the leases are now the holder's.
+    """
+
+    holder: str
+    within: list[str]
+    names: list[str]
+    keys: list[str]
+    step: str | None
+    # It will only find out what became of an action.
+    settling: bool
+
+
+class Taken(Struct):
+    name: str
+    by: str
+
+
+class Released(Struct, tag=True):
+    """Some holder has let go. The writer would notice by itself, but later."""
+
+
+class Manage(Struct, tag=True):
+    """Needs a permit. The subject is a host's verifier key; for `free`, its id."""
+
+    what: Literal["admit", "revoke", "free"]
+    subject: str
+
+
 class Report(Struct, tag=True):
     pass
 
@@ -203,10 +235,9 @@ class Stop(Struct, tag=True):
     pass
 
 
-Privileged = Erase | Rotate
-Operation = (
-    Append | Flush | Lookup | Keyed | Load | Attention | Writers | Quarantines | Recover | Report | Stop | Privileged
-)
+Privileged = Erase | Rotate | Manage
+Question = Lookup | Keyed | Load | Attention | Writers | Quarantines
+Operation = Append | Flush | Question | Lease | Released | Recover | Report | Stop | Privileged
 
 
 class Request(Struct):
@@ -214,6 +245,8 @@ class Request(Struct):
     operation: Raw
     # On the machine's monotonic clock. A writer that wakes after it must not act: the client has given up.
     expires: float | None = None
+    # The database that the client means, if it is not the directory's own.
+    store: str | None = None
 
 
 class Reply(Struct, omit_defaults=True):

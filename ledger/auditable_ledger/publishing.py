@@ -17,6 +17,7 @@ from pathlib import Path
 import msgspec
 
 from . import clock
+from .address import STORE_VARIABLE
 from .checkpoint import claimed_size
 from .directory import Directory
 from .errors import LedgerError
@@ -104,7 +105,7 @@ def _send(directory: Directory, schedule: Schedule, note: str) -> None:
 
 
 def _run(command: str, note: str) -> str | None:
-    environment = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
+    environment = {name: value for name, value in os.environ.items() if name not in (*KEY_VARIABLES, STORE_VARIABLE)}
     with tempfile.TemporaryFile() as said:
         process = subprocess.Popen(
             command,

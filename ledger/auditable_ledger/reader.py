@@ -7,7 +7,7 @@ from typing import Any
 
 from .directory import Directory
 from .errors import LedgerError, QueryError
-from .stores.sqlite import Store, connect_empty, connect_readonly
+from .stores.sqlite import SqliteStore, connect_empty, connect_readonly
 
 Params = Sequence[Any] | Mapping[str, Any]
 Query = Callable[[str, Params], Iterator[dict[str, Any]]]
@@ -27,6 +27,19 @@ def rows(directory: Directory | None, sql: str, params: Params = ()) -> Iterator
 @contextlib.contextmanager
 def reading(directory: Directory | None) -> Iterator[Query]:
     """A function that gives the rows of one statement. With no directory, the ledger has no records."""
+    if directory and directory.store:
+        from .stores.postgres_connection import PostgresConnection
+
+        shared = PostgresConnection(directory.store)
+
+        def ask(sql: str, params: Params) -> Iterator[dict[str, Any]]:
+            with shared.transaction("BEGIN READ ONLY"):
+                cursor: Any = shared.execute(sql, list(params))
+            return (dict(zip([column.name for column in cursor.description], row, strict=True)) for row in cursor)
+
+        with contextlib.closing(shared.raw):
+            yield ask
+        return
     from sqlite_utils import Database  # slow to import, and only queries need it
 
     try:
@@ -35,7 +48,7 @@ def reading(directory: Directory | None) -> Iterator[Query]:
         raise LedgerError(f"cannot open the ledger in {directory}: {error}. Try `auditable verify`.") from None
     with contextlib.closing(db):
         try:
-            Store(db).refuse_newer()
+            SqliteStore(db).refuse_newer()
             db.execute("PRAGMA query_only = ON")
             db.set_authorizer(_authorise)
             database = Database(db, execute_plugins=False)

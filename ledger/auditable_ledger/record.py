@@ -14,8 +14,11 @@ from msgspec import Meta, Raw, Struct
 FORMAT_VERSION = 1
 ABSENT = Raw(b"")
 RECORD_BYTES = 64 << 20
+NUL_SHOWN = "\N{SYMBOL FOR NULL}"  # what PostgreSQL's derived tables have for a zero byte
 # A verifier acts on these, so no client may write them.
-OWN_KINDS = frozenset({"ledger", "rotation", "erasure", "aftermath"})
+OWN_KINDS = frozenset({"ledger", "rotation", "erasure", "aftermath", "fleet"})
+# These say which keys may sign.
+KEY_KINDS = "rotation", "fleet"
 
 Timestamp = Annotated[str, Meta(min_length=27, max_length=27)]
 Seconds = Annotated[float, Meta(ge=0)]

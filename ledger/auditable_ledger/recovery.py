@@ -13,11 +13,11 @@ from .checkpoint import BadNote, Checkpoint
 from .errors import Unavailable, VerificationError
 from .lineage import Lineage
 from .record import Body, Entry
+from .solo import SoloWriter
 from .verify import verify_store
-from .writer import Writer
 
 
-def recover(writer: Writer) -> str:
+def recover(writer: SoloWriter) -> str:
     """Returns a sentence that says what was done."""
     store, outside = writer.store, writer.directory.read_checkpoint()
     loss = writer.known_loss()
@@ -38,7 +38,7 @@ def recover(writer: Writer) -> str:
         try:
             walk.run(store.rows(), store.derive)
             if walk.frontier.size:
-                Lineage.of(store.first_body(), walk.rotations)
+                Lineage.of(store.first_body(), walk.key_records)
         except VerificationError as error:
             raise Unavailable(f"{error}. A broken chain cannot be recovered: restore a backup first.") from None
         size = walk.frontier.size
@@ -61,7 +61,7 @@ def recover(writer: Writer) -> str:
     return done
 
 
-def _opened(note: str | None, writer: Writer) -> Checkpoint | None:
+def _opened(note: str | None, writer: SoloWriter) -> Checkpoint | None:
     with contextlib.suppress(BadNote):
         return writer.open(note or "")
     return None

@@ -12,18 +12,21 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import Raw
 
 from . import faults, protocol, transport
+from .address import STORE_VARIABLE
 from .directory import Directory, is_same_file
-from .errors import Busy, Unavailable
+from .errors import Busy, Conflict, LedgerError, Unavailable
 from .intake import Targets
 from .leases import leases_of
 from .protocol import Reply
 from .publishing import Publisher
 from .record import RECORD_BYTES, encode
-from .service import LARGE_BATCH, Service
+from .service import Service
+from .solo_service import SoloService
 from .spool import URGENT, run_tag
 
 POLL = 0.1
@@ -58,7 +61,8 @@ class Server:
         self._directory = directory
         self._mode = mode
         self._idle_timeout = idle_timeout
-        self._service = Service(directory)
+        self._service = _service_for(directory)
+        self._store = str(directory.store) if directory.store else None
         self._appends: list[tuple[Peer, protocol.Append]] = []
         self._waiting: list[Waiting] = []
         self._stopping = False
@@ -135,7 +139,7 @@ class Server:
             with contextlib.suppress(Unavailable):
                 self._service.intake.refresh()
                 while targets := self._service.intake.everything():
-                    self._service.drain(targets, LARGE_BATCH)
+                    self._service.drain(targets, self._service.large_batch)
                 self._service.tidy()
 
     def _hang_up(self) -> None:
@@ -221,6 +225,12 @@ class Server:
         if request.version != protocol.VERSION:
             message = "the ledger process is from another release. Run `auditable ledger stop`, then try again."
             self._reply(peer, Reply("unavailable", message=message))
+        elif request.store != self._store:
+            message = (
+                f"the ledger process in {self._directory} writes to {self._store or 'SQLite'}, and this process is "
+                f"set to {request.store or 'SQLite'}. Give both one {STORE_VARIABLE}, or run `auditable ledger stop`."
+            )
+            self._reply(peer, Reply("unavailable", message=message))
         elif request.expires is not None and now > request.expires:
             self._reply(peer, Reply("busy", message="the ledger process did not answer in time"))
         elif isinstance(ask, protocol.Append):
@@ -255,11 +265,11 @@ class Server:
         faults.point("ledger.before_acknowledge")
         for peer, ask in appends:
             why = refused.get(ask.entry.body.id)
-            self._reply(peer, Reply("conflict", message=why) if why else Reply("ok"))
+            self._reply(peer, _failure(why) if why else Reply("ok"))
 
     def _serve_waiting(self) -> None:
         waiting, self._waiting = self._waiting, []
-        gates = [request for request in waiting if isinstance(request.ask, protocol.Lookup)]
+        gates = [request for request in waiting if isinstance(request.ask, protocol.Lookup | protocol.Lease)]
         targets: Targets = {}
         for request in gates or waiting:
             for segment, end in request.targets.items():
@@ -267,7 +277,7 @@ class Server:
                     targets[segment] = max(end, targets.get(segment, 0))
         try:
             if targets:
-                self._service.drain(targets, LARGE_BATCH if gates else self._batch_size())
+                self._service.drain(targets, self._service.large_batch if gates else self._batch_size())
         except Unavailable as error:
             for request in waiting:
                 self._reply(request.peer, _failure(error))
@@ -292,7 +302,7 @@ class Server:
                 self._last_work = time.monotonic()
 
     def _batch_size(self) -> int:
-        return SMALL_BATCH if time.monotonic() - self._last_gate < GATES_ABOUT else LARGE_BATCH
+        return SMALL_BATCH if time.monotonic() - self._last_gate < GATES_ABOUT else self._service.large_batch
 
     def _background(self) -> None:
         now = time.monotonic()
@@ -317,6 +327,8 @@ class Server:
                 self._chores()
         except Unavailable:
             self._next_poll = now + RETRY_AFTER
+        if self._service.is_needed():
+            self._last_work = now
         # Started from a shell that lacks the key, it must make way for one that an agent with the key starts.
         useless = self._service.lacks_key and now - self._born > KEYLESS_LIFE
         if self._idle_timeout is not None and (useless or now - self._last_work > self._idle_timeout):
@@ -328,5 +340,15 @@ class Server:
         self._service.finish_erasure()
 
 
-def _failure(error: Unavailable) -> Reply:
+def _service_for(directory: Directory) -> Service[Any]:
+    if directory.store is None:
+        return SoloService(directory)
+    from .fleet.service import FleetService
+
+    return FleetService(directory)
+
+
+def _failure(error: LedgerError) -> Reply:
+    if isinstance(error, Conflict):
+        return Reply("conflict", message=str(error))
     return Reply("busy" if isinstance(error, Busy) else "unavailable", message=str(error))

@@ -1,40 +1,68 @@
 """What the writer does for its clients, apart from sockets: drain spools, notice deaths, answer questions."""
 
+import abc
 import contextlib
 import logging
 import sqlite3
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
-from . import clock, erasure, protocol
+from . import clock, protocol
 from .directory import Directory
-from .errors import Busy, LedgerError, NoKey, Unavailable
+from .errors import Busy, LedgerError, Locked, NoKey, Unavailable
 from .intake import Intake, Targets, oldest_of_each_process
 from .leases import alive, leases_of
 from .record import OWN_KINDS, Body, Change, Detail, Entry, Step, encode
-from .recovery import recover
 from .spool import URGENT
 from .stores import questions
+from .stores.questions import Standing
 from .writer import Writer
 
 log = logging.getLogger("auditable")
 
-LARGE_BATCH = 2 << 20
 
-_CODES_THAT_PASS = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+W = TypeVar("W", bound=Writer)
 
 
-class Service:
+class Service(abc.ABC, Generic[W]):
+    large_batch = 2 << 20
+
     def __init__(self, directory: Directory) -> None:
         self.directory = directory
         self.intake = Intake(directory)
         self._problem: str | None = None
         self._drain_problem: str | None = None
         self.lacks_key = False
-        self._writer: Writer | None = None
-        self._scrub = erasure.Scrub()
+        self._writer: W | None = None
+
+    @abc.abstractmethod
+    def _open(self) -> W: ...
+
+    @abc.abstractmethod
+    def _under_way(self, writer: W) -> tuple[dict[str, Standing], dict[str, Standing]]:
+        """Actions being carried out: by a process of this host, and by none that can be reached."""
+
+    @abc.abstractmethod
+    def _erase(self, ask: protocol.Erase) -> protocol.Erased: ...
+
+    @abc.abstractmethod
+    def finish_erasure(self) -> None:
+        """A failure is kept for `trouble` to report."""
+
+    @abc.abstractmethod
+    def _recover(self) -> str: ...
+
+    @abc.abstractmethod
+    def _manage(self, ask: protocol.Manage) -> object: ...
+
+    def is_needed(self) -> bool:
+        """Whether it must stay, however long it has been idle."""
+        return False
+
+    def _explained(self, error: Exception) -> LedgerError:
+        return Unavailable(f"{self.directory} cannot be written: {error}. Check its disk and permissions.")
 
     def close(self) -> None:
         writer, self._writer = self._writer, None
@@ -43,43 +71,31 @@ class Service:
                 writer.close()
 
     @contextlib.contextmanager
-    def _writing(self, *, sound: bool = True) -> Iterator[Writer]:
+    def _writing(self, *, sound: bool = True) -> Iterator[W]:
         """The writer, opened if need be. A failure comes out as Unavailable; the next use starts afresh."""
         try:
             if self._writer and self._writer.is_replaced():
                 self.close()
             if self._writer is None:
-                self._writer = Writer(self.directory)
-                erasure.resume(self._writer)
+                self._writer = self._open()
             if sound:
                 self._writer.require_sound()
             yield self._writer
-        except (LedgerError, OSError, sqlite3.Error) as error:
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _CODES_THAT_PASS:
-                raise Busy(f"{self.directory.database} is locked by another connection. Close it.") from None
-            message = str(error) if isinstance(error, LedgerError) else self._explained(error)
-            if message != self._problem:
-                log.error("%s", message)
-            self._problem, self.lacks_key = message, isinstance(error, NoKey)
-            self.close()
-            raise Unavailable(message) from None
+        except (LedgerError, OSError, sqlite3.Error) as caught:
+            error = caught if isinstance(caught, LedgerError) else self._explained(caught)
+            if not isinstance(error, Locked):
+                if str(error) != self._problem:
+                    log.error("%s", error)
+                self._problem, self.lacks_key = str(error), isinstance(error, NoKey)
+                self.close()
+            raise (type(error) if isinstance(error, Busy) else Unavailable)(str(error)) from None
         self._problem, self.lacks_key = None, False
 
     def trouble(self) -> str | None:
-        """Why the ledger cannot be opened, or take what is spooled, or finish an erasure. It opens on a full disk."""
-        return self._problem or (self._drain_problem if self.intake.everything() else None) or self._scrub.problem
+        """Why the ledger cannot be opened, or take what is spooled. It opens on a full disk."""
+        return self._problem or (self._drain_problem if self.intake.everything() else None)
 
-    def _explained(self, error: Exception) -> str:
-        text = str(error)
-        if "full" in text or "No space" in text:
-            remedy = "Free some space on its disk."
-        elif "readonly" in text or isinstance(error, OSError) or "unable to open" in text or "I/O" in text:
-            remedy = "Check its disk, and the permissions of its directory."
-        else:
-            remedy = "Run `auditable verify`; then restore a backup or run `auditable ledger recover`."
-        return f"{self.directory.database} cannot be written: {text}. {remedy}"
-
-    def commit(self, entries: Sequence[Entry]) -> dict[str, str]:
+    def commit(self, entries: Sequence[Entry]) -> dict[str, LedgerError]:
         with self._writing(sound=False) as writer:  # a commit checks for itself
             return writer.commit(entries)
 
@@ -111,29 +127,19 @@ class Service:
                 if torn := segment.torn_end():
                     writer.commit(torn)
                 self.intake.remove(segment)
-            under_way = questions.under_way(writer.store)
-        self._bury(under_way)
-        return bool(under_way)
+            ours, lost = self._under_way(writer)
+        is_free = leases_of(self.directory).is_free
+        with self._writing(sound=False) as writer:
+            if dead := lost | {id: row for id, row in ours.items() if is_free(alive(row.holder or ""))}:
+                self._drain_urgent()
+                writer.commit([_abandoned(id, row) for id, row in dead.items()])
+        return bool(ours)
 
-    def finish_erasure(self) -> None:
-        """A failure is kept for `trouble` to report."""
-        try:
-            if self._scrub.is_due() and self.directory.erasing.exists():
-                self._try_scrub()
-        except Busy:
-            pass
-        except Unavailable as error:
-            self._scrub.failed(error)
-
-    def _try_scrub(self) -> None:
-        # After a restart, frames that were committed long ago are known to be so only once they are read again.
+    def _drain_urgent(self) -> None:
+        """A holder spools its outcome, if it must, before it lets go. So look only once it is seen to be gone."""
         self.intake.refresh()
-        targets = self.intake.everything()
-        while targets := {segment: end for segment, end in targets.items() if segment.done < end}:
-            self.drain(targets, LARGE_BATCH)
-        self._require_all_read()
-        with self._writing() as writer:
-            self._scrub.attempt(writer, self.intake)
+        while targets := self.intake.tagged([URGENT]):
+            self.drain(targets, self.large_batch)
 
     def _require_all_read(self) -> None:
         self.tidy()
@@ -142,31 +148,11 @@ class Service:
 
     def _privileged(self, ask: protocol.Privileged) -> object:
         if not self.directory.permit(encode(ask)).exists():
-            raise Unavailable(f"only a user who can write to {self.directory} may erase, or rotate its key.")
+            raise Unavailable(f"only a user who can write to {self.directory} may erase, or manage its keys.")
         if isinstance(ask, protocol.Rotate):
             with self._writing() as writer:
-                return str(writer.rotate(ask.id, Path(ask.to) if ask.to else None))
-        self._require_all_read()
-        with self._writing() as writer:
-            report = erasure.erase(writer, ask)
-        if not ask.dry_run:
-            if report.seq is not None or self._scrub.problem:
-                self._scrub = erasure.Scrub()
-            self.finish_erasure()
-            if self._scrub.problem:
-                raise Unavailable(self._scrub.problem)
-        return report
-
-    def _bury(self, actions: dict[str, questions.Standing]) -> None:
-        with self._writing() as writer:
-            leases = leases_of(self.directory)
-            dead = {id: row for id, row in actions.items() if leases.is_free(alive(row.holder or ""))}
-            if dead:
-                # A holder spools its outcome, if it must, before it lets go. Look only now.
-                self.intake.refresh()
-                while targets := self.intake.tagged([URGENT]):
-                    self.drain(targets, LARGE_BATCH)
-                writer.commit([_abandoned(id, row) for id, row in dead.items()])
+                return str(writer.rotate(ask.id, ask.to))
+        return self._erase(ask) if isinstance(ask, protocol.Erase) else self._manage(ask)
 
     def lookup(self, ask: protocol.Lookup) -> protocol.Context:
         context = self._context(ask)
@@ -201,7 +187,9 @@ class Service:
             return None
         if isinstance(ask, protocol.Privileged):
             return self._privileged(ask)
-        with self._writing(sound=not isinstance(ask, protocol.Recover)) as writer:
+        if isinstance(ask, protocol.Recover):
+            return self._recover()
+        with self._writing() as writer:
             match ask:
                 case protocol.Load(actions):
                     return [found for id in actions if (found := questions.load(writer.store, id))]
@@ -213,17 +201,14 @@ class Service:
                     return questions.quarantines(writer.store)
                 case protocol.Keyed(digest):
                     return writer.digest_key.digest(digest)
-                case protocol.Recover():
-                    self._scrub = erasure.Scrub()  # what held it up may now be gone
-                    return recover(writer)
-        raise AssertionError(ask)
+        raise Unavailable(f"only a fleet's ledger answers {type(ask).__name__}.")
 
     def note(self) -> str | None:
         """The latest checkpoint, if the writer is open and stands by it."""
         with contextlib.suppress(Unavailable):
             if self._writer:
                 with self._writing() as writer:
-                    return writer.signer.checkpoint(writer.frontier.size, writer.frontier.root())
+                    return writer.note()
         return None
 
     def size(self) -> int | None:
@@ -234,7 +219,7 @@ class Service:
             return None
 
 
-def _abandoned(action_id: str, row: questions.Standing) -> Entry:
+def _abandoned(action_id: str, row: Standing) -> Entry:
     if row.status == "running":
         kind, change = "outcome", Change(action_id, "in_doubt", row.rev)
         detail = Detail(error="its process ended, or lost the ledger, before recording an outcome")
@@ -245,7 +230,7 @@ def _abandoned(action_id: str, row: questions.Standing) -> Entry:
     return Entry(Body(kind, clock.new_id(), clock.now(), row.run, step=step, action=change), detail)
 
 
-def _unplaced(entry: Entry, refused: dict[str, str]) -> Entry | None:
+def _unplaced(entry: Entry, refused: dict[str, LedgerError]) -> Entry | None:
     """A spooled outcome that fits no action is kept, as a gap."""
     body, change = entry.body, entry.body.action
     # An attempt that gave up before its effect says so, not knowing whether its intent arrived.

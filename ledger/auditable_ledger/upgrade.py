@@ -10,10 +10,10 @@ from . import faults
 from .chain import Walk
 from .errors import Unavailable, VerificationError
 from .stores import history, schema
-from .stores.sqlite import Store, connect_empty
+from .stores.sqlite import SqliteStore, connect_empty
 
 
-def upgrade(store: Store) -> None:
+def upgrade(store: SqliteStore) -> None:
     if store.version() >= schema.VERSION:
         return
     with store.transaction():
@@ -38,8 +38,8 @@ def upgrade(store: Store) -> None:
         faults.point("ledger.before_upgrade_commit")
 
 
-def _fill(store: Store, tables: list[str]) -> None:
-    with contextlib.closing(Store(connect_empty(""))) as scratch, scratch.transaction():
+def _fill(store: SqliteStore, tables: list[str]) -> None:
+    with contextlib.closing(SqliteStore(connect_empty(""))) as scratch, scratch.transaction():
         try:
             Walk().run(store.rows(), scratch.derive)
         except VerificationError as error:

@@ -17,8 +17,10 @@ from .checkpoint import BadNote, Checkpoint, VerifierKey, claimed_size
 from .directory import Directory
 from .errors import VerificationError
 from .lineage import Lineage
+from .record import KEY_KINDS
 from .stores import history, schema
-from .stores.sqlite import Store, connect_empty, connect_readonly
+from .stores.base import Damaged, Store
+from .stores.sqlite import SqliteStore, connect_empty, connect_readonly
 
 
 @dataclass
@@ -33,19 +35,29 @@ class Verified:
 
 def lineage_of(store: Store) -> Lineage:
     """Quick, since it goes by an index. `verify_store` finds the rotations in the chain itself."""
-    return Lineage.of(store.first_body(), store.own_bodies("rotation"))
+    return Lineage.of(store.first_body(), store.own_bodies(*KEY_KINDS))
 
 
 @contextlib.contextmanager
 def snapshot(directory: Directory) -> Iterator[Store]:
     """The database as it is now, unmoved by later commits."""
+    directory.require_usable()
     try:
-        with contextlib.closing(Store(connect_readonly(directory))) as store, store.transaction("DEFERRED"):
+        if directory.store:
+            from .stores.postgres import PostgresStore
+
+            with contextlib.closing(PostgresStore(directory.store)) as shared, shared.transaction("DEFERRED"):
+                shared.refuse_newer()
+                yield shared
+            return
+        with contextlib.closing(SqliteStore(connect_readonly(directory))) as store, store.transaction("DEFERRED"):
             store.db.text_factory = lambda data: data.decode(errors="surrogateescape")
             store.refuse_newer()
             yield store
     except sqlite3.Error as error:
         raise VerificationError(f"{directory.database} cannot be read: {error}") from None
+    except Damaged as error:
+        raise VerificationError(str(error)) from None
 
 
 def verify(directory: Directory, *, key: VerifierKey | None = None, earlier: Sequence[str] = ()) -> Verified:
@@ -53,7 +65,7 @@ def verify(directory: Directory, *, key: VerifierKey | None = None, earlier: Seq
     # Read first: the database commits before this file is written, so it can only be ahead of it.
     outside = directory.read_checkpoint()
     notes = {f"checkpoint {number} of those that you gave": note for number, note in enumerate(earlier, 1)}
-    if outside is not None or not earlier:
+    if outside is not None or not (earlier or directory.store):
         notes[f"the checkpoint in {directory.checkpoint}"] = outside or ""
     with snapshot(directory) as store:
         return verify_store(store, notes, key)
@@ -62,11 +74,11 @@ def verify(directory: Directory, *, key: VerifierKey | None = None, earlier: Seq
 def verify_store(store: Store, outside: dict[str, str], key: VerifierKey | None = None) -> Verified:
     inside = "the checkpoint in the database"
     notes = {inside: store.note() or "", **outside}
-    with contextlib.closing(Store(connect_empty(""))) as expected, expected.transaction():
+    with contextlib.closing(SqliteStore(connect_empty(""))) as expected, expected.transaction():
         walk = Walk(claimed_size(note) for note in notes.values())
-        walk.run(store.rows(), expected.derive)
+        walk.run(store.rows(), lambda records, nodes: expected.derive(store.fitted(records), nodes))
         size, first = walk.frontier.size, store.first_body()
-        lineage = Lineage.of(first, walk.rotations)
+        lineage = Lineage.of(first, walk.key_records)
         lineage.require(key, "ledger")
         for name, note in notes.items():
             checkpoint = _open(name, note, lineage)
@@ -111,13 +123,9 @@ def _rewritten(name: str, checkpoint: Checkpoint, store: Store, expected: Store)
 
 def _compare(store: Store, expected: Store) -> None:
     repair = "`auditable ledger recover` rebuilds derived tables"
-    found = store.definitions()
+    if fault := store.redefined():
+        raise VerificationError(f"{fault}; {repair}")
     wanted = history.definitions(store.version())
-    for name, sql in wanted.items():
-        if name not in found or found[name][1] != sql:
-            raise VerificationError(f"the {sql.split()[1].lower()} {name} is missing or was redefined; {repair}")
-    for name in store.meddlers():
-        raise VerificationError(f"the {found[name][0]} {name} could alter what is written; {repair}")
     for table in schema.DERIVED_ORDER:
         if table in wanted and (difference := _first_difference(store, expected, table)):
             raise VerificationError(f"{difference.cause}; {repair}", difference.seq)

@@ -1,29 +1,26 @@
 """Append records: admit, chain, hash, sign and commit.
 
-The writer never signs on top of a database that disagrees with its own last
+A writer never signs on top of a database that disagrees with its own last
 checkpoint, or with the one kept outside it. That would launder a rewrite.
 """
 
+import abc
 import contextlib
-import itertools
 import os
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from . import clock, custody, faults
-from .checkpoint import BadNote, Checkpoint, VerifierKey
-from .custody import Custody
+from . import clock, faults
+from .checkpoint import Signer, VerifierKey
 from .directory import Directory
-from .errors import Unavailable, VerificationError
-from .keys import DigestKey, has_signing_key
+from .errors import Conflict, LedgerError, Unavailable
+from .keys import DigestKey
 from .lineage import Lineage
 from .merkle import Frontier, Node, leaf_hash
 from .record import OWN_KINDS, Body, Change, Entry, Record, payload_of, stored_body
 from .stores import questions, schema
-from .stores.sqlite import Damaged, Store
-from .upgrade import upgrade
+from .stores.base import Store
 
 # What the step that carried out an effect may still report, even after it was taken for dead.
 _OWN_REPORTS = {
@@ -34,31 +31,19 @@ _OWN_REPORTS = {
 }
 
 
-class Writer:
+class Writer(abc.ABC):
+    store: Store
+    digest_key: DigestKey
+    lineage: Lineage
+    signer: Signer
+    frontier: Frontier
+    last_id: str | None
+    # Why the database cannot be built on.
+    damage: str | None
+
     def __init__(self, directory: Directory) -> None:
         self.directory = directory
-        self.store = Store.for_writing(directory)
         self._outside: int | None = None
-        self._path = str(directory.database)
-        try:
-            new = self._is_new()
-            self.digest_key = DigestKey(directory, create=new)
-            if new:
-                custody.begin(directory)
-            self._custody = Custody(directory)
-            self._take_keys()
-            upgrade(self.store)
-            self._inodes = self._files()
-            self.reload()
-            # The last writer may have died between a commit and this file, and a resend is about to be acknowledged.
-            if self.damage is None and (note := self.store.note()) and note != directory.read_checkpoint():
-                self._overwrite_outside(note)
-            if self.damage is None:
-                self._commit_own()
-                directory.unborn.unlink(missing_ok=True)
-        except BaseException:
-            self.close()
-            raise
 
     def close(self) -> None:
         self.store.close()
@@ -67,131 +52,56 @@ class Writer:
             os.close(self._outside)
             self._outside = None
 
-    def _is_new(self) -> bool:
-        """A signing key beside a digest key is what remains of a ledger. One on its own was supplied for a new one."""
-        directory, kept = self.directory, self.directory.read_checkpoint()
-        if self.store.head()[0] or (kept or "\n0\n").split("\n")[1:2] != ["0"]:
-            return False
-        unused = directory.unborn.exists() or not directory.digest_key.exists()
-        return unused or not has_signing_key(directory)
+    @abc.abstractmethod
+    def look_again(self) -> None:
+        """Catch up with what other connections have committed, and set `damage`."""
 
-    def owed(self, size: int) -> list[Entry]:
-        """The records that a chain of this size lacks for it to name the key in hand."""
-        facts = {
-            "verifier_key": str(self.lineage.keys[0]),
-            "digest_key": self.digest_key.fingerprint,
-            "schema": schema.VERSION,
-        }
-        genesis = [] if size else [Entry(Body("ledger", clock.new_id(), clock.now(), facts=facts))]
-        return genesis + [handover.entry() for handover in self.handovers]
+    @abc.abstractmethod
+    def _is_current(self) -> bool:
+        """Asked under the write lock: whether the head in hand is the database's, and is sound."""
 
-    def _commit_own(self) -> None:
-        if owed := self.owed(self.frontier.size):
-            self.commit(owed, own=True)
-            self._take_keys()
+    @abc.abstractmethod
+    def rotate(self, id: str, to: str | None) -> VerifierKey: ...
 
-    def rotate(self, id: str, to: Path | None) -> VerifierKey:
-        """On return the old key is gone from the directory, and the chain names the new one."""
-        if not self.store.known_ids([id]):
-            self._custody.hand_over(id, self.lineage, self.frontier.size, self.frontier.root(), to)
-            self._custody = Custody(self.directory)
-            self._take_keys()
-            self._commit_own()
-        return self.signer.key
-
-    def reload(self) -> None:
-        """Take the head from the database, and note in `damage` why it cannot be built on."""
-        with self.store.transaction("DEFERRED"):
-            self._changes = self.store.outside_changes()
-            size, self.last_id = self.store.head()
-            self.frontier = Frontier()
-            self._take_keys()
-            try:
-                self.frontier = Frontier.load(size, self.store.node)
-                self.damage = self._disagreement(size) or self.known_loss()
-            except (Damaged, BadNote) as error:
-                self.damage = f"the database or a checkpoint is damaged ({error})"
-
-    def _take_keys(self) -> None:
-        first = self.store.first_body()
-        try:
-            self.lineage = Lineage.of(first, self.store.own_bodies("rotation"))
-        except (VerificationError, Damaged):  # no first record, or a damaged one: the checkpoints will show it
-            self.lineage = Lineage(self._custody.first_key())
-        self.signer, self.handovers = self._custody.signer(self.lineage)
-        ours = self.digest_key.fingerprint
-        if first and (first.facts or {}).get("digest_key", ours) != ours:
-            path = self.directory.digest_key
-            raise Unavailable(f"{path} is not the key that this ledger began with. Restore the right one.")
-
-    def open(self, note: str) -> Checkpoint:
-        """One of our checkpoints, even from after a rotation that the database has lost."""
-        for handover in self.handovers:
-            with contextlib.suppress(BadNote):
-                return Checkpoint.open(note, VerifierKey.parse(handover.new))
-        return self.lineage.open(note)
-
-    def known_loss(self) -> str | None:
-        """Why records may be missing, even if the database agrees with both its checkpoints."""
-        if self.directory.backup_mark.exists():
-            return "the database is a backup, and lacks whatever was recorded after it was made"
-        if self.handovers and self.handovers[-1].head != self.signer.checkpoint(
-            self.frontier.size, self.frontier.root()
-        ):
-            return "the database is from before its key was rotated"
-        return None
-
-    def _disagreement(self, size: int) -> str | None:
-        inside, outside = self.store.note(), self.directory.read_checkpoint()
-        if outside is None:
-            return f"{self.directory.checkpoint} is missing, so the database may have lost records"
-        kept = self.open(outside)
-        if kept.size > size:
-            return f"the database has {size} records, but {kept.size} were signed"
-        if Frontier.load(kept.size, self.store.node).root() != kept.root:
-            return "the database diverges from the checkpoint kept outside it"
-        if size:
-            own = self.lineage.open(inside or "")
-            if (own.size, own.root) != (size, self.frontier.root()):
-                return "the database does not match its own signed checkpoint"
-        return None
-
-    def _files(self) -> tuple[int, int]:
-        return os.stat(self._path).st_ino, os.stat(f"{self._path}-wal").st_ino
+    def note(self) -> str:
+        return self.signer.checkpoint(self.frontier.size, self.frontier.root())
 
     def is_replaced(self) -> bool:
-        """Commits to a deleted database or WAL would succeed, and be seen by no one."""
-        try:
-            return self._files() != self._inodes
-        except FileNotFoundError:
-            return True
+        return False
 
     def require_sound(self) -> None:
-        if self.store.outside_changes() != self._changes:
-            self.reload()
+        self.look_again()
         if self.damage:
             raise Unavailable(
                 f"{self.damage}. It may have forgotten keys, so nothing is written. "
                 "Restore the newest copy, or accept the loss with `auditable ledger recover`."
             )
 
-    def commit(self, entries: Sequence[Entry], *, own: bool = False) -> dict[str, str]:
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """A transaction that starts from the true head."""
+        while True:
+            with self.store.transaction():
+                if self._is_current():
+                    yield
+                    return
+            self.require_sound()
+
+    def commit(self, entries: Sequence[Entry], *, own: bool = False) -> dict[str, LedgerError]:
         """Write the entries in one transaction, each at most once. On return they are on disk and signed.
 
         Returns the ids of those that were not admitted, with the reasons.
         """
-        for attempt in itertools.count():
-            if attempt or self.damage:
-                self.require_sound()
-            with self.store.transaction():
-                if self.store.outside_changes() != self._changes:
-                    continue
-                pending = self.stage(entries, self.frontier.copy(), self.last_id, own=own)
-                faults.point("ledger.before_commit")
-            faults.point("ledger.after_commit")
-            self.adopt(pending)
-            break
+        with self.locked():
+            pending = self.stage(entries, self.frontier.copy(), self.last_id, own=own)
+            faults.point("ledger.before_commit")
+        faults.point("ledger.after_commit")
+        self.adopt(pending)
         return pending.refused
+
+    def genesis(self, key: VerifierKey) -> Entry:
+        facts = {"verifier_key": str(key), "digest_key": self.digest_key.fingerprint, "schema": schema.VERSION}
+        return Entry(Body("ledger", clock.new_id(), clock.now(), facts=facts))
 
     def adopt(self, committed: "Batch") -> None:
         if committed.frontier.size > self.frontier.size:
@@ -209,13 +119,16 @@ class Writer:
             if body.id in known:
                 continue
             if body.kind in OWN_KINDS and not own:
-                batch.refused[body.id] = f"only the ledger itself writes records of kind {body.kind}"
+                batch.refused[body.id] = Conflict(f"only the ledger itself writes records of kind {body.kind}")
                 continue
             if body.action is not None:
                 batch.write()
                 body = replace(body, action=(change := self._keyed(body.action)))
                 if refusal := self._refusal(body, change, keyless=not (entry.detail and entry.detail.key)):
-                    batch.refused[body.id] = refusal
+                    batch.refused[body.id] = Conflict(refusal)
+                    continue
+                if fence := self._fence(change):
+                    batch.refused[body.id] = Unavailable(fence)
                     continue
             known.add(body.id)
             batch.add(body, entry, salts[index * 32 : index * 32 + 32])
@@ -257,6 +170,10 @@ class Writer:
                 return f"action {other} already stands for this call"
         return None
 
+    def _fence(self, change: Change) -> str | None:
+        """Why its holder may no longer act. The kernel's leases cannot be lost, so by default nothing."""
+        return None
+
     def keep_outside(self, note: str) -> None:
         self.directory.publish(self.directory.checkpoint, note.encode(), self.directory.mode(), replace=True)
         if self._outside is not None:
@@ -280,7 +197,7 @@ class Batch:
         self.frontier = frontier
         self.last_id = last_id
         self.note = ""
-        self.refused: dict[str, str] = {}
+        self.refused: dict[str, LedgerError] = {}
         self._store = store
         self._records: list[Record] = []
         self._nodes: list[Node] = []

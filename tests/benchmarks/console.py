@@ -14,7 +14,7 @@ from report import heading, ratio
 from auditable_ledger import clock
 from auditable_ledger.directory import Directory
 from auditable_ledger.record import Body, Change, Detail, Entry, Step, Touch
-from auditable_ledger.writer import Writer
+from auditable_ledger.solo import SoloWriter
 
 RUN_RECORDS = 20
 LONG_RUN = 5000
@@ -48,7 +48,7 @@ def action(run, number, is_open):
 def build(directory, size):
     """A long run, then runs of twenty records with one action each. All but the open reviews grow with `size`."""
     directory.create()
-    writer, runs = Writer(directory), (size - LONG_RUN) // RUN_RECORDS
+    writer, runs = SoloWriter(directory), (size - LONG_RUN) // RUN_RECORDS
     entries = [call("long", f"account/{number % 50}") for number in range(LONG_RUN)]
     for number in range(runs):
         run, is_open = f"run-{number}", number % (runs // OPEN_REVIEWS + 1) == 1

@@ -14,7 +14,7 @@ from auditable_ledger import bundle, clock, protocol
 from auditable_ledger.client import Client
 from auditable_ledger.directory import Directory
 from auditable_ledger.record import Body, Detail, Entry, Step, Touch
-from auditable_ledger.writer import Writer
+from auditable_ledger.solo import SoloWriter
 
 RUN_RECORDS = 20
 VERIFY = """
@@ -31,7 +31,7 @@ input()
 def build(directory, size):
     """Calls of about 1 KB, twenty to a run. The run `sample` is spread over the whole ledger: its worst case."""
     directory.create()
-    writer, args = Writer(directory), Raw(json.dumps({"text": "word " * 200}).encode())
+    writer, args = SoloWriter(directory), Raw(json.dumps({"text": "word " * 200}).encode())
     for first in range(0, size, 2000):
         entries = []
         for number in range(first, first + 2000):

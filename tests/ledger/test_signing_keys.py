@@ -119,7 +119,7 @@ def test_a_key_put_in_a_new_directory_is_used(ledger, client_first):
         [program("openssl"), "genpkey", "-algorithm", "ed25519", "-out", ledger.dir / "signing.key"], check=True
     )
     if client_first:  # as when a resource's name holds a secret
-        DigestKey(client().directory, create=True)
+        DigestKey.of(client().directory, create=True)
     assert act() == "done" and signs(ledger.dir / "signing.key") and verified().gaps == []
 
 

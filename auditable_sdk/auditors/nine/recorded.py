@@ -20,7 +20,7 @@ def run_signals(run_id: str) -> list[dict[str, Any]]:
     """The signals of a recorded run, to inspect or add to before `audit_session`. LookupError if it has no steps."""
     catch_up()
     directory = settings.client().directory
-    with reader.reading(directory if directory.database.exists() else None) as query:
+    with reader.reading(directory if directory.has_tables() else None) as query:
         turns = turns_of(query, storable(str(run_id), []))
     if not turns:
         raise LookupError(

@@ -17,8 +17,8 @@ from ..checkpoint import BadNote, Checkpoint, VerifierKey, claimed_size
 from ..directory import Directory
 from ..errors import LedgerError, VerificationError
 from ..lineage import Lineage
-from ..record import Record, StoredBody, encode
-from ..stores.sqlite import Damaged, Store
+from ..record import KEY_KINDS, Record, StoredBody, encode
+from ..stores.base import Damaged, Store
 from ..verify import snapshot
 from .parsing import FORMAT, MOST_BYTES, Bundle, Extension, Parts, Proven, TooLarge, parsed, part
 
@@ -78,7 +78,7 @@ def _gather(store: Store, run: str, earlier: Sequence[str]) -> Bundle:
         if weight > MOST_BYTES:
             raise TooLarge(f"it takes over {MOST_BYTES >> 20} MiB")
 
-    for seq in (0, *seqs, *(body.seq for body in store.own_bodies("rotation"))):
+    for seq in (0, *seqs, *(body.seq for body in store.own_bodies(*KEY_KINDS))):
         include(seq)
     bare = [seq for seq in seqs if not proven[seq].payload and checked_body(proven[seq].body.encode(), seq).payload]
     for body in store.own_bodies("erasure") if bare else []:
@@ -114,7 +114,7 @@ def verify(data: bytes, *, key: VerifierKey | None = None, earlier: Sequence[str
 
 def _check(bundle: Bundle, key: VerifierKey | None, earlier: Sequence[str]) -> VerifiedBundle:
     bodies = (checked_body(part(raw, Proven).body.encode(), None) for raw in bundle.records)
-    lineage = Lineage.of(next(bodies, None), (body for body in bodies if body.kind == "rotation"))
+    lineage = Lineage.of(next(bodies, None), (body for body in bodies if body.kind in KEY_KINDS))
     lineage.require(key, "bundle")
     run, checkpoint = part(bundle.run, str), _opened(lineage, part(bundle.checkpoint, str), "the bundle's checkpoint")
     seqs: list[int] = []
@@ -136,7 +136,7 @@ def _check(bundle: Bundle, key: VerifierKey | None, earlier: Sequence[str]) -> V
             lines += (more := summary.lines_of(record))
             if (room := room - sum(map(len, more))) < 0:
                 raise TooLarge(f"it needs a summary of over {MOST_BYTES >> 20} MiB")
-        elif body.run is not None or body.kind not in ("ledger", "rotation", "erasure"):
+        elif body.run is not None or body.kind not in ("ledger", "erasure", *KEY_KINDS):
             raise VerificationError("it is not of the run that the bundle names", body.seq)
     if not seqs:
         raise VerificationError("the bundle has no record of the run that it names")

@@ -2,6 +2,8 @@
 
 from . import schema
 
+_RARE_IN_2 = "kind IN ('rotation', 'erasure')"
+
 # For each version, the definitions that the next one changed. None: it had no such thing.
 DIFFERENCES: dict[int, dict[str, str | None]] = {
     1: {
@@ -21,7 +23,13 @@ WHERE r.mode = 'read' AND NOT EXISTS (
     SELECT 1 FROM edges WHERE step_id = r.step_id AND depends_on = w.step_id AND resource = r.resource
 )""",
     },
+    2: {"rare_records": f"CREATE INDEX rare_records ON records (kind) WHERE {_RARE_IN_2}"},
 }
+
+
+def rare(version: int) -> str:
+    """The condition that lets a query use the index of rare records."""
+    return _RARE_IN_2 if version == 2 else schema.RARE
 
 
 def definitions(version: int) -> dict[str, str]:

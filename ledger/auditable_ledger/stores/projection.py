@@ -4,7 +4,6 @@ The writer and the verifier both run this code, so it may depend on nothing but
 the records and their order: not on the clock, nor on how they were batched.
 """
 
-import sqlite3
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,31 +12,32 @@ import msgspec
 from .. import clock
 from ..merkle import Node
 from ..record import Change, Detail, Record
+from .base import LOWEST_STORED_LEVEL, Connection, Row, Store
 
-LOWEST_STORED_LEVEL = 4  # lower nodes are cheaper to hash again than to keep
 _NO_DETAIL = Detail()
 
-_RUN = """INSERT INTO runs VALUES (?, ?, ?, ?) ON CONFLICT (run_id) DO UPDATE
-SET agent = coalesce(agent, excluded.agent), started_at = min(started_at, excluded.started_at)
-WHERE agent IS NULL AND excluded.agent IS NOT NULL OR excluded.started_at < started_at"""
+_IGNORE = "DO NOTHING"
+_RUN = """(run_id) DO UPDATE SET agent = coalesce(runs.agent, excluded.agent),
+    started_at = CASE WHEN excluded.started_at < runs.started_at THEN excluded.started_at ELSE runs.started_at END
+WHERE runs.agent IS NULL AND excluded.agent IS NOT NULL OR excluded.started_at < runs.started_at"""
 # A step's end can arrive before its start, if they took different roads. The end wins either way.
-_STEP = """INSERT INTO step_rows VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
-ON CONFLICT (step_id) DO UPDATE SET
-    (parent_id, kind, name, agent, model, started_at, action_id, seq) = (
-        iif(name IS NULL, excluded.parent_id, parent_id), iif(name IS NULL, excluded.kind, kind),
-        coalesce(name, excluded.name), coalesce(agent, excluded.agent), coalesce(model, excluded.model),
-        coalesce(started_at, excluded.started_at), coalesce(action_id, excluded.action_id),
-        iif(name IS NULL, excluded.seq, seq)),
-    status = iif(excluded.end_seq IS NULL, status, excluded.status),
-    ended_at = coalesce(excluded.ended_at, ended_at),
-    end_seq = coalesce(excluded.end_seq, end_seq)"""
-_TOUCH = "INSERT OR IGNORE INTO touches VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-_EDGE = "INSERT OR IGNORE INTO edges VALUES (?, ?, ?, ?, ?)"
+_STEP = "(step_id) DO UPDATE SET " + ", ".join(
+    [
+        *(
+            f"{name} = CASE WHEN step_rows.name IS NULL THEN excluded.{name} ELSE step_rows.{name} END"
+            for name in ("parent_id", "kind", "seq")
+        ),
+        *(
+            f"{name} = coalesce(step_rows.{name}, excluded.{name})"
+            for name in ("name", "agent", "model", "started_at", "action_id")
+        ),
+        *(f"{name} = coalesce(excluded.{name}, step_rows.{name})" for name in ("ended_at", "end_seq")),
+        "status = CASE WHEN excluded.end_seq IS NULL THEN step_rows.status ELSE excluded.status END",
+    ]
+)
 
-Row = tuple[Any, ...]
 
-
-def project(db: sqlite3.Connection, records: Sequence[Record], nodes: Iterable[Node]) -> None:
+def project(store: Store, records: Sequence[Record], nodes: Iterable[Node]) -> None:
     runs: list[Row] = []
     steps: list[Row] = []
     members: list[Row] = []
@@ -53,15 +53,15 @@ def project(db: sqlite3.Connection, records: Sequence[Record], nodes: Iterable[N
             ended_at, end_seq = (None, None) if step.status == "running" else (body.at, seq)
             what = step.id, run, step.parent, step.kind, step.name, body.agent, step.model, step.status
             steps.append((*what, step.started_at, ended_at, step.action, seq, end_seq))
-    _insert(db, "INSERT OR IGNORE INTO client_ids VALUES (?, ?)", [(r.body.id, r.seq) for r in records])
-    _insert(db, "INSERT INTO tree VALUES (?, ?, ?)", [node for node in nodes if node[0] >= LOWEST_STORED_LEVEL])
-    _insert(db, "INSERT INTO run_records VALUES (?, ?)", members)
-    _insert(db, _RUN, runs)
-    _insert(db, _STEP, steps)
-    project_payloads(db, records)
+    store.insert("client_ids", [(r.body.id, r.seq) for r in records], _IGNORE)
+    store.insert("tree", [node for node in nodes if node[0] >= LOWEST_STORED_LEVEL])
+    store.insert("run_records", members)
+    store.insert("runs", runs, _RUN)
+    store.insert("step_rows", steps, _STEP)
+    project_payloads(store, records)
 
 
-def project_payloads(db: sqlite3.Connection, records: Sequence[Record]) -> None:
+def project_payloads(store: Store, records: Sequence[Record]) -> None:
     """The tables in `schema.FROM_PAYLOADS`."""
     touches: list[Row] = []
     edges: list[Row] = []
@@ -73,22 +73,15 @@ def project_payloads(db: sqlite3.Connection, records: Sequence[Record]) -> None:
             edges.append((e.step, e.depends_on, e.resource or "", e.grade, seq))
         if body.action is not None:
             if body.action.status == "failed":  # it takes back the writes before it, and no later ones
-                _insert(db, _TOUCH, touches)
+                store.insert("touches", touches, _IGNORE)
                 touches = []
-            _change(db, record, body.action, detail)
+            _change(store.db, record, body.action, detail)
         elif detail.resource is not None:
-            _quarantine(db, record, detail)
+            _quarantine(store.db, record, detail)
         elif body.kind == "aftermath":
-            _aftermath(db, record)
-    _insert(db, _TOUCH, touches)
-    _insert(db, _EDGE, edges)
-
-
-def _insert(db: sqlite3.Connection, sql: str, rows: Sequence[Row]) -> None:
-    if len(rows) == 1:
-        db.execute(sql, rows[0])
-    elif rows:
-        db.executemany(sql, rows)
+            _aftermath(store, record)
+    store.insert("touches", touches, _IGNORE)
+    store.insert("edges", edges, _IGNORE)
 
 
 class _Aftermath(msgspec.Struct):
@@ -96,14 +89,15 @@ class _Aftermath(msgspec.Struct):
     entangled: list[str]
 
 
-def _aftermath(db: sqlite3.Connection, record: Record) -> None:
+def _aftermath(store: Store, record: Record) -> None:
     """What could be derived only from payloads that are now erased."""
     facts = msgspec.convert(record.body.facts, _Aftermath)
-    db.executemany("UPDATE actions SET key_digest = ?2 WHERE action_id = ?1", facts.keys.items())
-    db.executemany("INSERT OR IGNORE INTO entangled VALUES (?, ?)", [(id, record.seq) for id in facts.entangled])
+    for pair in facts.keys.items():
+        store.db.execute("UPDATE actions SET key_digest = ?2 WHERE action_id = ?1", pair)
+    store.insert("entangled", [(id, record.seq) for id in facts.entangled], _IGNORE)
 
 
-def _quarantine(db: sqlite3.Connection, record: Record, detail: Detail) -> None:
+def _quarantine(db: Connection, record: Record, detail: Detail) -> None:
     body = record.body
     by = str((body.facts or {}).get("by"))
     if body.kind == "quarantine":
@@ -114,7 +108,7 @@ def _quarantine(db: sqlite3.Connection, record: Record, detail: Detail) -> None:
         db.execute(sql, (by, body.at, detail.resource))
 
 
-def _change(db: sqlite3.Connection, record: Record, change: Change, detail: Detail) -> None:
+def _change(db: Connection, record: Record, change: Change, detail: Detail) -> None:
     row = db.execute(
         "SELECT status, rev, step_id, watch, approval_ttl, seq, rejected FROM actions WHERE action_id = ?", (change.id,)
     ).fetchone()
@@ -180,17 +174,17 @@ def _change(db: sqlite3.Connection, record: Record, change: Change, detail: Deta
         _review(db, record, change, detail)
 
 
-def _pass_key_on(db: sqlite3.Connection, seq: int | None) -> None:
+def _pass_key_on(db: Connection, seq: int | None) -> None:
     """A shadow gate runs a repeat even while the first call is in doubt. If that failed, the key is the repeat's."""
     db.execute(
         """UPDATE actions SET key_digest = (SELECT key_digest FROM actions WHERE seq = ?1) WHERE seq = (
-            SELECT seq FROM actions WHERE seq > ?1 AND shadow AND status <> 'failed'
+            SELECT seq FROM actions WHERE seq > ?1 AND shadow <> 0 AND status <> 'failed'
                 AND key = (SELECT key FROM actions WHERE seq = ?1 AND key_digest IS NOT NULL) ORDER BY seq LIMIT 1)""",
         (seq,),
     )
 
 
-def _review(db: sqlite3.Connection, record: Record, change: Change, detail: Detail) -> None:
+def _review(db: Connection, record: Record, change: Change, detail: Detail) -> None:
     # With no decision, what the review asked about was settled without a person.
     decided = change.review not in (None, "open")
     db.execute(

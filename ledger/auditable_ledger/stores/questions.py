@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from ..protocol import Quarantine, Seen, StoredAction, Summary
 from ..record import Decision, Payload, decode_detail, encode
+from .base import Store
 from .schema import HELD, WAITING
-from .sqlite import Store
 
 
 class Standing(NamedTuple):
@@ -47,7 +47,7 @@ def held_without_key(store: Store, args_digest: str, run: str | None = None) -> 
     """With no key, only the run that was refused is known to be repeating the call that a person rejected."""
     sql = f"""SELECT action_id FROM actions INDEXED BY held WHERE args_digest = ? AND {HELD} AND key IS NULL
         AND (status <> 'rejected' OR run_id = ?) ORDER BY seq DESC"""
-    row = store.db.execute(sql, (args_digest, run)).fetchone()
+    row = store.db.execute(sql, (args_digest, run and store.fit(run))).fetchone()
     return row[0] if row else None
 
 
@@ -56,7 +56,8 @@ def load(store: Store, action_id: str) -> StoredAction | None:
         """SELECT action_id, intent_seq, rev, run_id, step_id, gate, status, verdict, reason, started_at,
             changed_at, watch_until, approved_by, approved_until, args_digest, state_digest,
             rejected, EXISTS (SELECT 1 FROM reviews AS r WHERE r.action_id = a.action_id AND decision IS NULL), shadow,
-            intent_seq, outcome_seq, compensation_seq, action_id IN (SELECT action_id FROM entangled)
+            intent_seq, outcome_seq, compensation_seq,
+            EXISTS (SELECT 1 FROM entangled AS e WHERE e.action_id = a.action_id)
         FROM actions AS a WHERE action_id = ?""",
         (action_id,),
     ).fetchone()
@@ -76,7 +77,7 @@ def last_read(store: Store, run: str, resource: str, scopes: list[str]) -> Seen 
             WHERE run_id = ? AND resource = ? AND grade = ? AND scope IS NOT NULL
                 AND scope IN ({", ".join("?" * len(scopes))})
             ORDER BY at DESC LIMIT 1""",
-            (run, resource, grade, *scopes),
+            (store.fit(run), store.fit(resource), grade, *scopes),
         ).fetchone()
         if row:
             payload = _payload(store, row[3]) if grade == "observed" else None
@@ -91,7 +92,7 @@ def last_decision(store: Store, run: str) -> Decision | None:
         """SELECT step_id, model, (SELECT detail FROM payloads WHERE seq = s.seq)
         FROM step_rows AS s INDEXED BY decisions
         WHERE run_id = ? AND kind = 'decision' ORDER BY started_at DESC LIMIT 1""",
-        (run,),
+        (store.fit(run),),
     ).fetchone()
     return Decision(row[0], row[1], decode_detail(row[2]).basis if row[2] else None) if row else None
 
@@ -135,7 +136,7 @@ def writers(store: Store, resources: list[str], since: int, now: str) -> list[Su
             intent_seq >= ?2 OR status NOT IN ('committed', 'compensated')
             OR status = 'compensated' AND watch_until > ?3
         )""",
-        encode(resources).decode(),
+        encode([*map(store.fit, resources)]).decode(),
         since,
         now,
     )

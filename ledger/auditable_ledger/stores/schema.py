@@ -1,4 +1,4 @@
-"""The SQLite schema.
+"""The schema, as SQLite has it. `postgres_schema.py` translates it.
 
 `records`, `payloads` and `checkpoint` are the evidence. Everything else is derived
 from them by `projection.py`, and can be dropped and built again.
@@ -6,7 +6,7 @@ from them by `projection.py`, and can be dropped and built again.
 To change a released definition, raise VERSION and keep the old text in `history.py`.
 """
 
-VERSION = 2
+VERSION = 3
 
 EVIDENCE = {
     "records": """CREATE TABLE records (
@@ -47,7 +47,7 @@ DERIVED_ORDER = {
 
 HELD = "status IN ('pending_review', 'approved', 'rejected')"
 WAITING = "status IN ('running', 'in_doubt', 'compensating', 'compensation_failed', 'approved')"
-RARE = "kind IN ('rotation', 'erasure')"
+RARE = "kind IN ('rotation', 'erasure', 'fleet')"
 # The tables that an erasure can change.
 FROM_PAYLOADS = "touches", "edges", "actions", "reviews", "quarantines", "entangled"
 

@@ -14,10 +14,12 @@ from urllib.parse import quote
 
 from ..directory import Directory
 from ..errors import LedgerError
-from ..merkle import Node, parent_hash
-from ..record import Record, StoredBody, decode_body, encode
+from ..merkle import Node
+from ..record import Record, encode
 from . import history, schema
-from .projection import LOWEST_STORED_LEVEL, project, project_payloads
+from .base import Row, Store
+from .dialect import insertion
+from .projection import project, project_payloads
 
 OLDEST_SQLITE = (3, 32)
 
@@ -29,10 +31,6 @@ _WRITER_PRAGMAS = (
     "wal_autocheckpoint = 4000",
     "journal_size_limit = 67108864",
 )
-
-
-class Damaged(LedgerError):
-    """A part of the database that should be there is not."""
 
 
 def connect_readonly(directory: Directory) -> sqlite3.Connection:
@@ -62,7 +60,9 @@ def connect_empty(name: str = ":memory:") -> sqlite3.Connection:
     return db
 
 
-class Store:
+class SqliteStore(Store):
+    db: sqlite3.Connection
+
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
         self._scans: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
@@ -92,7 +92,7 @@ class Store:
         self._end_scans()
         self.db.close()
 
-    def _scan(self, sql: str) -> sqlite3.Cursor:
+    def scan(self, sql: str) -> sqlite3.Cursor:
         cursor = self.db.execute(sql)
         self._scans.add(cursor)
         return cursor
@@ -103,22 +103,13 @@ class Store:
             self._scans.pop().close()
 
     def version(self) -> int:
-        return int(self._value("PRAGMA user_version"))
+        return int(self.value("PRAGMA user_version"))
 
     def mark_current(self) -> None:
         self.db.execute(f"PRAGMA user_version = {schema.VERSION}")
 
-    def refuse_newer(self) -> None:
-        version = self.version()
-        if version > schema.VERSION:
-            raise LedgerError(
-                f"this ledger has schema version {version}, and this release reads up to {schema.VERSION}. "
-                "Upgrade auditable-sdk."
-            )
-
     @contextlib.contextmanager
     def transaction(self, kind: str = "IMMEDIATE") -> Iterator[None]:
-        """When the block ends without an error, its writes are on disk."""
         self.db.execute(f"BEGIN {kind}")
         try:
             yield
@@ -127,13 +118,9 @@ class Store:
             if self.db.in_transaction:
                 self.db.execute("ROLLBACK")
 
-    def _value(self, sql: str, *params: object) -> Any:
-        row = self.db.execute(sql, params).fetchone()
-        return row[0] if row else None
-
     def outside_changes(self) -> int:
         """A number that changes whenever another connection commits."""
-        return int(self._value("PRAGMA data_version"))
+        return int(self.value("PRAGMA data_version"))
 
     def definitions(self) -> dict[str, tuple[str, str]]:
         rows = self.db.execute("SELECT name, type, sql FROM sqlite_master WHERE sql IS NOT NULL")
@@ -146,96 +133,34 @@ class Store:
             UNION SELECT name FROM sqlite_master WHERE type = 'trigger'"""
         return [row[0] for row in self.db.execute(unique, (encode(list(schema.EVERYTHING)).decode(),))]
 
-    def head(self) -> tuple[int, str | None]:
-        """How many records there should be, and the id of the last."""
-        row = self.db.execute("SELECT seq + 1, record_id FROM records ORDER BY seq DESC LIMIT 1").fetchone()
-        return row or (0, None)
+    def redefined(self) -> str | None:
+        found = self.definitions()
+        for name, sql in history.definitions(self.version()).items():
+            if name not in found or found[name][1] != sql:
+                return f"the {sql.split()[1].lower()} {name} is missing or was redefined"
+        for name in self.meddlers():
+            return f"the {found[name][0]} {name} could alter what is written"
+        return None
 
-    def body(self, seq: int) -> bytes | None:
-        body: bytes | None = self._value("SELECT CAST(body AS BLOB) FROM records WHERE seq = ?", seq)
-        return body
-
-    def first_body(self) -> StoredBody | None:
+    def _stored_node(self, level: int, position: int) -> Any:
         try:
-            return decode_body(self.body(0) or b"")
-        except (ValueError, RecursionError):
+            return super()._stored_node(level, position)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:  # anything but a missing table or column
+                raise
             return None
 
-    def own_bodies(self, kind: str) -> list[StoredBody]:
-        """The rotations, or the erasures."""
-        if self.version() < 2:
-            return []
-        sql = f"SELECT seq, CAST(body AS BLOB) FROM records WHERE {schema.RARE} AND kind = ? ORDER BY seq"
-        bodies = []
-        for seq, data in self.db.execute(sql, (kind,)).fetchall():
-            try:
-                bodies.append(decode_body(data))
-            except (ValueError, RecursionError):
-                raise Damaged(f"record {seq} cannot be read") from None
-        return bodies
-
-    def records_of(self, run: str) -> list[int]:
-        sql = """SELECT seq FROM run_records WHERE run_id = ?1
-            UNION SELECT r.seq FROM step_rows AS s JOIN records AS r ON r.seq IN (s.seq, s.end_seq)
-            WHERE s.run_id = ?1 AND json_extract(r.body, '$.run') = ?1 ORDER BY 1"""
-        if self.version() < 2:
-            sql = "SELECT seq FROM records WHERE json_extract(body, '$.run') = ?1 ORDER BY seq"
-        return [row[0] for row in self.db.execute(sql, (run,))]
-
-    def body_and_payload(self, seq: int) -> tuple[Any, ...]:
-        sql = """SELECT CAST(body AS BLOB), salt, detail, args, result, states
-            FROM records LEFT JOIN payloads USING (seq) WHERE seq = ?"""
-        row: tuple[Any, ...] | None = self.db.execute(sql, (seq,)).fetchone()
-        if row is None:
-            raise Damaged(f"record {seq} is missing")
-        return row
-
-    def note(self) -> str | None:
-        note: bytes | None = self._value("SELECT CAST(note AS BLOB) FROM checkpoint")
-        return None if note is None else note.decode(errors="replace")
-
-    def node(self, level: int, position: int) -> bytes:
-        if 0 < level < LOWEST_STORED_LEVEL:
-            return parent_hash(self.node(level - 1, position * 2), self.node(level - 1, position * 2 + 1))
-        if level:
-            sql = "SELECT hash FROM tree WHERE level = ? AND position = ?"
-            try:
-                found = self._value(sql, level, position)
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:  # anything but a missing table or column
-                    raise
-                found = None
-        else:
-            try:
-                found = bytes.fromhex(self._value("SELECT record_id FROM records WHERE seq = ?", position))
-            except (TypeError, ValueError):
-                found = None
-        if not isinstance(found, bytes):
-            raise Damaged(f"the hash for record {position << level} is missing")
-        return found
-
-    def known_ids(self, ids: list[str]) -> set[str]:
-        if len(ids) == 1:
-            return {row[0] for row in self.db.execute("SELECT id FROM client_ids WHERE id = ?", ids)}
-        sql = "SELECT c.id FROM json_each(?) AS j CROSS JOIN client_ids AS c ON c.id = j.value"
-        return {row[0] for row in self.db.execute(sql, (encode(ids).decode(),))}
-
-    def append(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
-        self.db.executemany(
-            "INSERT INTO records VALUES (?, ?, ?, ?, ?)",
-            [(r.seq, r.record_id, r.prev_digest, r.body.kind, r.text) for r in records],
-        )
-        self.db.executemany(
-            "INSERT INTO payloads VALUES (?, ?, ?, ?, ?, ?)",
-            [(r.seq, p.salt, p.detail, p.args, p.result, p.states) for r in records if (p := r.payload)],
-        )
-        self.derive(records, nodes)
+    def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
+        if len(rows) == 1:
+            self.db.execute(insertion(table, len(rows[0]), on_conflict), rows[0])
+        elif rows:
+            self.db.executemany(insertion(table, len(rows[0]), on_conflict), rows)
 
     def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
-        project(self.db, records, nodes)
+        project(self, records, nodes)
 
     def derive_from_payloads(self, records: Sequence[Record], _: Iterable[Node]) -> None:
-        project_payloads(self.db, records)
+        project_payloads(self, records)
 
     def clear_what_payloads_give(self) -> None:
         for table in schema.FROM_PAYLOADS:
@@ -245,38 +170,19 @@ class Store:
         self.db.executemany("DELETE FROM payloads WHERE seq BETWEEN ? AND ?", ranges)
 
     def bytes_in_use(self) -> int:
-        pages = self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count")
-        return int(pages * self._value("PRAGMA page_size"))
+        pages = self.value("PRAGMA page_count") - self.value("PRAGMA freelist_count")
+        return int(pages * self.value("PRAGMA page_size"))
 
     def empty_wal(self) -> bool:
         """False if a reader still needs it."""
-        return not self._value("PRAGMA wal_checkpoint(TRUNCATE)")
-
-    def set_note(self, note: str) -> None:
-        if not self.db.execute("UPDATE checkpoint SET note = ?", (note,)).rowcount:
-            self.db.execute("INSERT INTO checkpoint VALUES (0, ?)", (note,))
-
-    def rows(self) -> Iterator[tuple[Any, ...]]:
-        """Each record's five columns, then its payload's five, as stored and in order."""
-        return self._scan(
-            """SELECT r.seq, r.record_id, r.prev_digest, r.kind, CAST(r.body AS BLOB),
-                      p.salt, p.detail, p.args, p.result, p.states
-            FROM records AS r LEFT JOIN payloads AS p ON p.seq = r.seq ORDER BY r.seq"""
-        )
-
-    def first_stray_payload(self, size: int) -> int | None:
-        seq: int | None = self._value("SELECT min(seq) FROM payloads WHERE seq < 0 OR seq >= ?", size)
-        return seq
+        return not self.value("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def columns(self, table: str) -> list[str]:
         return [row[0] for row in self.db.execute("SELECT name FROM pragma_table_info(?)", (table,))]
 
-    def derived_rows(self, table: str, columns: list[str]) -> sqlite3.Cursor:
-        return self._scan(f"SELECT {', '.join(columns)} FROM {table} ORDER BY {schema.DERIVED_ORDER[table]}")
-
     def physical_fault(self) -> str | None:
         """What SQLite's own check finds. It is what notices an index that hides a row."""
-        found = str(self._value("PRAGMA integrity_check(1)"))
+        found = str(self.value("PRAGMA integrity_check(1)"))
         return None if found == "ok" else found
 
     def clear_derived(self, size: int) -> None:

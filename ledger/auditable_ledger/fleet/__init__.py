@@ -1,0 +1,1 @@
+"""What a sidecar does when it is one of several that append to a ledger in PostgreSQL."""

@@ -1,0 +1,175 @@
+"""Leases between hosts, as rows.
+
+Within a host the kernel's locks keep holders apart, and tell its sidecar which are alive. A row keeps other
+hosts out. It goes when its own sidecar sees its holder gone, so a restart or a lost connection leaves it be.
+
+A host that has been silent for `SILENCE` seconds may still be acting. Another may borrow its leases, but only to
+settle its action; once that is settled, they are broken. A holder with nested ones is a family, and goes whole.
+An intent is admitted only from a holder whose row is still there, and shared with no other host.
+"""
+
+import time
+from typing import NamedTuple
+
+from ..checkpoint import VerifierKey
+from ..errors import Busy, Locked, Unavailable
+from ..keys import DigestKey
+from ..protocol import Lease, Taken
+from ..record import Change
+from ..stores.postgres import LOCK_SPACE, PostgresStore
+from ..stores.questions import Standing
+from ..stores.schema import WAITING
+
+SILENCE = 5
+HEARTBEAT = 1.0
+_COURTESY = 0.03  # long enough for a waiting host to ask again
+
+# After a restart of the server, everyone gets time to come back.
+SILENT = f"greatest(h.seen_at, pg_postmaster_start_time()) < clock_timestamp() - interval '{SILENCE} s'"
+_UNSETTLED = "('running', 'in_doubt', 'compensating', 'compensation_failed')"
+_FAMILY = "leases AS f JOIN actions AS a USING (action_id) WHERE (f.host_id, f.family) = (l.host_id, l.family)"
+IS_UNSETTLED = f"EXISTS (SELECT 1 FROM {_FAMILY} AND a.status IN {_UNSETTLED})"
+_RIVALS = f"""SELECT l.host_id, l.family, l.names, l.wanted, h.name, {SILENT},
+        EXISTS (SELECT 1 FROM {_FAMILY}), {IS_UNSETTLED}
+    FROM leases AS l LEFT JOIN hosts AS h USING (host_id) WHERE l.host_id <> ? AND l.names && ?::text[]"""
+# A lost row is a refused intent, and an intent's own sync takes the row to the disk with it.
+_UNSYNCED = "SELECT set_config('synchronous_commit', 'off', true)"
+
+
+class Rival(NamedTuple):
+    host_id: str
+    family: str
+    names: list[str]
+    wanted: bool
+    host_name: str | None
+    silent: bool | None
+    acted: bool
+    unsettled: bool
+
+    @property
+    def is_breakable(self) -> bool:
+        return bool(self.silent) and self.acted and not self.unsettled
+
+    def __str__(self) -> str:
+        host = f"the host {self.host_name} ({self.host_id})"
+        if not self.silent:
+            return f"another call, on {host}"
+        if self.unsettled:
+            return f"{host}, which is unreachable with an action in doubt. Sweep, or resolve that action"
+        return f"{host}, which is unreachable. If it is gone, run `auditable ledger free {self.host_id}`"
+
+
+class LeaseRows:
+    def __init__(self, store: PostgresStore, host_id: str, digest_key: DigestKey) -> None:
+        self._store, self._db, self._host_id, self._keyed = store, store.db, host_id, digest_key.digest
+        self._claim_id()
+        self.holders = {row[0] for row in self._db.execute("SELECT holder FROM leases WHERE host_id = ?", (host_id,))}
+        self._yielded: dict[str, float] = {}
+        self._next_beat = 0.0
+
+    def _claim_id(self) -> None:
+        """A cloned machine would take its twin's leases for dead. The timeout ends a session that its host has lost."""
+        self._db.script(f"SET idle_session_timeout = '{2 * SILENCE}s'")
+        try:
+            self._db.execute(f"SELECT pg_advisory_lock({LOCK_SPACE}, ?::int)", (int(self._host_id[:7], 16) + 1,))
+        except Locked:
+            raise Busy(
+                f"the host {self._host_id} is already connected. If this machine is a clone of another, "
+                "delete host.json from its ledger directory."
+            ) from None
+
+    def check_in(self, name: str, key: VerifierKey) -> None:
+        sql = """INSERT INTO hosts VALUES (?, ?, ?, clock_timestamp())
+            ON CONFLICT (host_id) DO UPDATE SET name = excluded.name, key = excluded.key, seen_at = excluded.seen_at"""
+        self._db.execute(sql, (self._host_id, name, str(key)))
+
+    def beat(self) -> None:
+        if (now := time.monotonic()) >= self._next_beat:
+            self._next_beat = now + HEARTBEAT
+            sql = f"UPDATE hosts SET seen_at = clock_timestamp() WHERE host_id = ? AND ({_UNSYNCED}) = 'off'"
+            self._db.execute(sql, (self._host_id,))
+
+    def _rivals(self, names: list[str]) -> list[Rival]:
+        return [Rival(*row) for row in self._db.execute(_RIVALS, (self._host_id, names))] if names else []
+
+    def take(self, ask: Lease) -> Taken | None:
+        """All or none. The caller holds the same leases on its own host."""
+        self.beat()
+        names, now = {self._keyed(name)[:32]: name for name in ask.names}, time.monotonic()
+        self._yielded = {name: until for name, until in self._yielded.items() if until > now}
+        for name in self._yielded.keys() & names.keys():
+            return Taken(names[name], "another call, on another host")
+        keys = {self._keyed(name)[:32] for name in ask.keys}
+        with self._store.transaction():
+            self._db.defer(_UNSYNCED)
+            rivals = self._standing(self._rivals([*names]))
+            lent = {r.family for r in rivals if r.silent and r.unsettled and (ask.settling or keys & {*r.names})}
+            for rival in rivals:
+                if rival.family not in lent:
+                    if not rival.wanted:
+                        self._db.execute("UPDATE leases SET wanted = true WHERE family = ?", (rival.family,))
+                    return Taken(next(names[name] for name in rival.names if name in names), str(rival))
+            row = ask.holder, [*ask.within, ask.holder][0], self._host_id, [*names], ask.step
+            self._db.execute("INSERT INTO leases VALUES (?, ?, ?, ?::text[], ?) ON CONFLICT DO NOTHING", row)
+            self.holders.add(ask.holder)
+        return None
+
+    def _standing(self, rivals: list[Rival]) -> list[Rival]:
+        """Those that remain, once the leases of silent hosts' settled actions are broken."""
+        for rival in rivals:
+            if rival.is_breakable:
+                self._db.execute("DELETE FROM leases WHERE host_id = ? AND family = ?", (rival.host_id, rival.family))
+        return [rival for rival in rivals if not rival.is_breakable]
+
+    def require_held(self, holders: list[str]) -> None:
+        if holders and self._store.value("SELECT count(*) FROM leases WHERE holder = ANY (?)", holders) < len(holders):
+            raise Unavailable(_LOST)
+
+    def fence(self, change: Change) -> str | None:
+        """Tie an action to the leases that it was judged under. Call it under the log's lock."""
+        if change.holder is None or change.rev is None:
+            return None
+        sql = """WITH tied AS (UPDATE leases SET action_id = ?1 WHERE host_id = ?2 AND step_id = ?3 RETURNING family)
+            SELECT EXISTS (SELECT 1 FROM tied),
+                ARRAY(SELECT unnest(names) FROM leases WHERE host_id = ?2 AND family IN (SELECT family FROM tied))"""
+        held, names = self._db.execute(sql, (change.id, self._host_id, change.holder)).fetchone()
+        if change.status not in ("running", "compensating"):
+            return None
+        if not held:
+            return _LOST
+        rivals = self._standing(self._rivals(names))
+        return f"its resources are still leased to {rivals[0]}." if rivals else None
+
+    def release(self, holders: list[str]) -> None:
+        """Their outcomes must have been committed."""
+        sql = f"""DELETE FROM leases WHERE host_id = ? AND holder = ANY (?) AND ({_UNSYNCED}) = 'off'
+            RETURNING names, wanted"""
+        for names, wanted in self._db.execute(sql, (self._host_id, holders)):
+            if wanted:  # or a busy host would take them again before any other could
+                self._yielded |= dict.fromkeys(names, time.monotonic() + _COURTESY)
+        self.holders.difference_update(holders)
+
+    def under_way(self) -> tuple[dict[str, Standing], dict[str, Standing]]:
+        """This host's actions that are being carried out, and those that no host is known to be carrying out."""
+        sql = f"""SELECT a.action_id, a.status, a.rev, a.holder, a.run_id, l.host_id = ?1
+            FROM actions AS a LEFT JOIN leases AS l ON l.step_id = a.holder LEFT JOIN hosts AS h USING (host_id)
+            WHERE {WAITING} AND status IN ('running', 'compensating')
+                AND (l.host_id = ?1 OR h.host_id IS NULL OR {SILENT})"""
+        ours: dict[str, Standing] = {}
+        lost: dict[str, Standing] = {}
+        for action_id, *standing, is_ours in self._db.execute(sql, (self._host_id,)):
+            (ours if is_ours else lost)[action_id] = Standing(*standing)
+        return ours, lost
+
+    def free(self, host_id: str) -> int:
+        """Break a silent host's leases, but for those of an action in doubt. Returns how many stay."""
+        with self._store.transaction():
+            silent = self._store.value(f"SELECT {SILENT} FROM hosts AS h WHERE host_id = ?", host_id)
+            if silent:
+                self._db.execute(f"DELETE FROM leases AS l WHERE host_id = ? AND NOT {IS_UNSETTLED}", (host_id,))
+                return int(self._store.value("SELECT count(DISTINCT family) FROM leases WHERE host_id = ?", host_id))
+        why = "no host has that id" if silent is None else f"it was heard from in the last {SILENCE} s"
+        raise Unavailable(f"the leases of {host_id} were not freed: {why}. `auditable ledger hosts` lists them.")
+
+
+_LOST = "its leases were given to another host while this one was unreachable, or the database lost them. Retry."

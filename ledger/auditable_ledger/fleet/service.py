@@ -1,0 +1,119 @@
+"""What a fleet's sidecar does differently for its clients: leases as rows, and the keys of other hosts."""
+
+import contextlib
+import time
+
+from .. import protocol
+from ..checkpoint import BadNote, VerifierKey
+from ..directory import Directory
+from ..errors import Busy, Unavailable
+from ..fleet_directory import FleetDirectory
+from ..leases import alive, leases_of
+from ..service import Service
+from ..stores.questions import Standing
+from .writer import FleetWriter
+
+_RECONNECT_AFTER = 0.1
+
+
+class FleetService(Service[FleetWriter]):
+    # Every other host waits while a batch is committed.
+    large_batch = 1 << 20
+
+    def __init__(self, directory: Directory) -> None:
+        super().__init__(directory)
+        self._failure: tuple[float, Busy] | None = None
+        self._holds_leases = False
+
+    def _open(self) -> FleetWriter:
+        assert isinstance(self.directory, FleetDirectory)
+        if self._failure and time.monotonic() < self._failure[0]:
+            raise Busy(str(self._failure[1]))
+        try:
+            return FleetWriter(self.directory)
+        except Busy as error:
+            self._failure = time.monotonic() + _RECONNECT_AFTER, error
+            raise
+
+    def is_needed(self) -> bool:
+        """Only this host's sidecar can tell that its holders are gone, so it waits out an outage to say so."""
+        if self._writer:
+            self._holds_leases = bool(self._writer.leases.holders)
+        return self._holds_leases
+
+    def close(self) -> None:
+        self.is_needed()
+        super().close()
+
+    def _under_way(self, writer: FleetWriter) -> tuple[dict[str, Standing], dict[str, Standing]]:
+        writer.leases.beat()
+        return writer.leases.under_way()
+
+    def tidy(self) -> bool:
+        under_way = super().tidy()
+        self.release()
+        return under_way
+
+    def release(self) -> None:
+        """Delete the rows of this host's holders that have finished or died."""
+        with self._writing(sound=False) as writer:
+            is_free = leases_of(self.directory).is_free
+            if gone := [holder for holder in writer.leases.holders if is_free(alive(holder))]:
+                self._drain_urgent()
+                writer.leases.release(gone)
+
+    def _lease(self, ask: protocol.Lease) -> protocol.Taken | None:
+        self.release()
+        with self._writing(sound=False) as writer:
+            is_free = leases_of(self.directory).is_free
+            writer.leases.require_held([holder for holder in ask.within if not is_free(alive(holder))])
+            return writer.leases.take(ask)
+
+    def answer(self, ask: protocol.Operation) -> object:
+        if isinstance(ask, protocol.Lease):
+            return self._lease(ask)
+        if isinstance(ask, protocol.Released):
+            with contextlib.suppress(Unavailable):
+                self.release()
+            return None
+        return super().answer(ask)
+
+    def _manage(self, ask: protocol.Manage) -> object:
+        with self._writing() as writer:
+            writer.require_in_force()
+            if ask.what == "free":
+                return writer.leases.free(ask.subject)
+            try:
+                key = VerifierKey.parse(ask.subject)
+            except BadNote as error:
+                raise Unavailable(str(error)) from None
+            with writer.stating() as statements:
+                if _changes_something(writer, ask, key):
+                    statements.append((writer.signer, ask.what, key))
+            return len(statements)
+
+    def _erase(self, ask: protocol.Erase) -> protocol.Erased:
+        raise NotImplementedError
+
+    def _recover(self) -> str:
+        raise NotImplementedError
+
+    def finish_erasure(self) -> None:
+        pass
+
+
+def _changes_something(writer: FleetWriter, ask: protocol.Manage, key: VerifierKey) -> bool:
+    lineage = writer.lineage
+    writer.require_in_force()
+    known = key in lineage.hosts or key in lineage.admitted or key == lineage.current
+    if key.name != lineage.current.name:
+        raise Unavailable(f"that key is for the ledger {key.name}, and this one is {lineage.current.name}.")
+    if ask.what == "admit":
+        if key in lineage.revoked or key in lineage.keys[:-1]:
+            raise Unavailable("that key was retired, which is for good. Give its host a new one.")
+        return not known
+    if key == writer.signer.key:
+        raise Unavailable("that is this host's own key. Revoke it from another host, or run `auditable key --rotate`.")
+    if not known:
+        raise Unavailable("that key was never admitted, and never joined. `auditable ledger hosts` lists the keys.")
+    return key not in lineage.revoked

@@ -1,0 +1,251 @@
+"""One of several writers of a ledger in PostgreSQL. Before it appends, it checks what the others have signed."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+from .. import clock, custody, faults, merkle
+from ..address import JOIN_VARIABLE, STORE_VARIABLE, joining_setting
+from ..checkpoint import BadNote, Checkpoint, Signer, VerifierKey
+from ..errors import Unavailable, VerificationError
+from ..fleet_directory import FleetDirectory
+from ..keys import DigestKey
+from ..lineage import Event, Lineage, fleet_facts
+from ..merkle import Frontier
+from ..record import KEY_KINDS, Body, Change, Entry
+from ..stores.base import Damaged
+from ..stores.postgres import PostgresStore
+from ..writer import Batch, Writer
+from .identity import HostKey, host_name, identity_of
+from .leases import LeaseRows
+
+Statement = tuple[Signer, Event, VerifierKey]
+
+_HEAD = """SELECT (SELECT note FROM checkpoint), damage, version,
+    (SELECT record_id FROM records ORDER BY seq DESC LIMIT 1), (SELECT max(seq) + 1 FROM records) FROM ledger_state"""
+
+
+class FleetWriter(Writer):
+    store: PostgresStore
+    _note: str
+    # What this host has itself found wrong. `damage` may also be another's word.
+    _fault: str | None
+
+    def __init__(self, directory: FleetDirectory) -> None:
+        super().__init__(directory)
+        directory.require_usable()
+        if (joining := joining_setting()) not in ("open", "admitted"):
+            raise Unavailable(f"{JOIN_VARIABLE} is {joining!r}. Set it to open or admitted.")
+        self._restricts = joining == "admitted"
+        self.store = PostgresStore.for_writing(directory.store)
+        try:
+            self._host = identity_of(directory)
+            self._key = HostKey(directory)
+            if not self.store.head()[0]:
+                self._found()
+            self.reload()
+            self._take_digest_key()
+            self.leases = LeaseRows(self.store, self._host.id, self.digest_key)
+            if self.damage is None:
+                self._join()
+            self.leases.check_in(host_name(), self.signer.key)
+        except BaseException:
+            self.close()
+            raise
+
+    def _found(self) -> None:
+        """Several may try at once. The first to take the lock writes record 0, and the others join."""
+        if self.directory.read_checkpoint():
+            raise Unavailable(
+                f"{self.directory.shown} has no records, but {self.directory} has signed a ledger's. Check "
+                f"{STORE_VARIABLE}, or restore the database. For a new ledger, use a new directory."
+            )
+        with self.store.transaction():
+            if self.store.head()[0] == 0:
+                secret = os.urandom(32).hex()
+                self.store.db.execute("INSERT INTO ledger_secret VALUES (0, ?)", (secret,))
+                self.digest_key, self.signer = DigestKey(secret.encode()), custody.first_signer(self._key.private)
+                first = self.stage([self.genesis(self.signer.key)], Frontier(), None, own=True)
+                self.stage_statements(self.founding(), first)
+                faults.point("fleet.before_founding")
+
+    def founding(self) -> list[Statement]:
+        """What makes a ledger a fleet's. Only its own key can say so."""
+        signer = self.signer
+        return [(signer, "close" if self._restricts else "open", signer.key), (signer, "join", signer.key)]
+
+    def reload(self) -> None:
+        """Start again from record 0 and the last checkpoint that this host signed."""
+        self.frontier, self.last_id, self._note, self._fault = Frontier(), None, "", None
+        try:
+            self.lineage = Lineage.of(self.store.first_body(), [])
+        except VerificationError as error:
+            raise Unavailable(f"{self.directory.shown} is damaged ({error}). Restore a backup.") from None
+        self.signer = Signer(self.lineage.current.name, self._key.private)
+        kept = self.directory.read_checkpoint()
+        if kept and kept.startswith("auditable/") and kept.partition("\n")[0] != self.signer.key.name:
+            raise Unavailable(
+                f"{self.directory} belongs to another ledger than the one in {self.directory.shown}. "
+                f"Check {STORE_VARIABLE}, or give each ledger a directory of its own."
+            )
+        self.look_again()
+        if kept and not self._fault:
+            self._check_kept(kept)
+
+    def open(self, note: str) -> Checkpoint:
+        """One of the ledger's checkpoints, or one of ours from after a joining that the database has lost."""
+        with contextlib.suppress(BadNote):
+            return Checkpoint.open(note, self.signer.key)
+        return self.lineage.open(note)
+
+    def _check_kept(self, note: str) -> None:
+        try:
+            kept = self.open(note)
+            fault = self._loss(kept.size, kept.root, self.frontier)
+        except (BadNote, Damaged) as error:
+            fault = f"the database, or the checkpoint in {self.directory}, is damaged ({error})"
+        self._fault = self.damage = fault or self.damage
+        self._warn_others(fault)
+
+    def _loss(self, size: int, root: bytes, head: Frontier) -> str | None:
+        if size > head.size:
+            return f"the database has {head.size} records, but {host_name()} has seen {size} signed"
+        if size:
+            proof = self.store.with_nodes(lambda nodes: merkle.consistency_proof(size, head.size, nodes))
+            try:
+                merkle.verify_consistency(size, head.size, root, head.root(), proof)
+            except merkle.BadProof:
+                return f"the database diverges from a checkpoint that {host_name()} has seen"
+        return None
+
+    def _warn_others(self, fault: str | None) -> None:
+        """A host that saw none of the lost records would go on, and pay again."""
+        if fault:
+            self.store.db.execute("UPDATE ledger_state SET damage = ? WHERE damage IS NULL", (fault,))
+
+    def look_again(self) -> None:
+        note, flagged, version, last_id, size = self.store.db.execute(_HEAD).fetchone() or (None,) * 5
+        if version != self.store.version():
+            raise Unavailable(f"the schema in {self.directory.shown} has changed. Upgrade auditable-sdk here.")
+        if not self._fault and (note, last_id) != (self._note, self.last_id):
+            try:
+                self._fault = self._follow(note or "", size or 0, last_id)
+            except (BadNote, Damaged, VerificationError) as error:
+                self._fault = f"the database or its checkpoint is damaged ({error})"
+        self.damage = self._fault or flagged
+
+    def _follow(self, note: str, size: int, last_id: str | None) -> str | None:
+        """Move to the database's head, if a key in force signed it and it extends the head in hand."""
+        newer = self.store.own_bodies(*KEY_KINDS, since=self.frontier.size)
+        self.lineage.extend(body for body in newer if body.seq < size)
+        head = self.store.with_nodes(lambda nodes: Frontier.load(size, nodes))
+        if loss := self._loss(self.frontier.size, self.frontier.root(), head):
+            self._warn_others(loss)
+            return loss
+        signed = self.lineage.open(note)
+        if (signed.size, signed.root) != (size, head.root()):
+            return "the database does not match its own signed checkpoint"
+        self.frontier, self.last_id, self._note = head, last_id, note
+        return None
+
+    def _is_current(self) -> bool:
+        self.look_again()
+        return not self.damage
+
+    def adopt(self, committed: Batch) -> None:
+        super().adopt(committed)
+        self._note = committed.note or self._note
+
+    def stage(self, entries: Sequence[Entry], frontier: Frontier, last_id: str | None, *, own: bool) -> Batch:
+        if not own:
+            self.require_in_force()
+        return super().stage(entries, frontier, last_id, own=own)
+
+    def _fence(self, change: Change) -> str | None:
+        return self.leases.fence(change)
+
+    def require_in_force(self) -> None:
+        if not self.lineage.is_in_force(self.signer.key):
+            raise Unavailable(
+                f"this host's key was revoked. To join again, delete {self.directory.signing_key} or supply "
+                "another key, and run `auditable ledger stop`."
+            )
+
+    def _take_digest_key(self) -> None:
+        secret = str(self.store.value("SELECT digest_key FROM ledger_secret")).encode()
+        self.digest_key, first = DigestKey(secret), self.store.first_body()
+        if not first or (first.facts or {}).get("digest_key") != self.digest_key.fingerprint:
+            raise Unavailable(f"the digest key in {self.directory.shown} is not the ledger's. Restore a backup.")
+        path = self.directory.digest_key  # for this host's agents, which need not reach the database
+        if not path.exists() or path.read_bytes().strip() != secret:
+            self.directory.publish(path, secret + b"\n", self.directory.mode(), replace=True)
+
+    def _join(self) -> None:
+        if self._key.next() or self.owed():
+            with self.stating() as statements:  # under the lock, so that a rotation in flight has landed or failed
+                self._settle_rotation()
+                statements += self.owed()
+
+    def owed(self) -> list[Statement]:
+        """What the chain must still say, for this host to sign in it."""
+        lineage, signer, key = self.lineage, self.signer, self.signer.key
+        if key in lineage.revoked:
+            self.require_in_force()
+        if key == lineage.current and not lineage.in_fleet:
+            return self.founding()
+        statements: list[Statement] = []
+        if key not in lineage.hosts:
+            invited = key in lineage.admitted or key == lineage.current
+            if not lineage.may_join(key) or (self._restricts and not invited):
+                raise Unavailable(
+                    f"only admitted keys may join the ledger in {self.directory.shown}. "
+                    f"On a host that has joined, run `auditable ledger admit {key}`."
+                )
+            statements.append((signer, "join", key))
+        if self._restricts and lineage.is_open:
+            statements.append((signer, "close", key))
+        return statements
+
+    @contextlib.contextmanager
+    def stating(self) -> Iterator[list[Statement]]:
+        """Commit the statements that the block lists, having seen the true head. The last one's signer signs it."""
+        statements: list[Statement] = []
+        with self.locked():
+            yield statements
+            batch = self.stage_statements(statements, Batch(self.store, self.frontier.copy(), self.last_id))
+        if statements:
+            self.keep_outside(batch.note)
+            self.require_sound()
+
+    def stage_statements(self, statements: list[Statement], batch: Batch) -> Batch:
+        for signer, event, key in statements:
+            facts = fleet_facts(signer, event, key, batch.last_id) | ({"host": host_name()} if event == "join" else {})
+            entry = Entry(Body("fleet", clock.new_id(), clock.now(), facts=facts))
+            batch = self.stage([entry], batch.frontier, batch.last_id, own=True)
+            batch.note = signer.checkpoint(batch.frontier.size, batch.frontier.root())
+            self.store.set_note(batch.note)
+        return batch
+
+    def rotate(self, id: str, to: str | None) -> VerifierKey:
+        """Replace this host's key. Asked again after a crash, it may replace it twice, which does no harm."""
+        with self.stating() as statements:
+            self.require_in_force()
+            old, new = self.signer, Signer(self.signer.key.name, self._key.prepare_next(to))
+            if new.key in self.lineage.hosts or new.key in self.lineage.keys or new.key in self.lineage.revoked:
+                self._key.settle_next(adopt=False)
+                raise Unavailable(f"{to} has already signed this ledger. Rotate to a new key.")
+            statements += (old, "admit", new.key), (new, "join", new.key), (new, "revoke", old.key)
+            faults.point("rotate.before_key")
+        faults.point("rotate.after_key")
+        self._settle_rotation()
+        self.leases.check_in(host_name(), self.signer.key)
+        return self.signer.key
+
+    def _settle_rotation(self) -> None:
+        if private := self._key.next():
+            signer = Signer(self.signer.key.name, private)
+            self._key.settle_next(adopt=signer.key in self.lineage.hosts and self.signer.key in self.lineage.revoked)
+            self.signer = Signer(signer.key.name, self._key.private)
+
+    def note(self) -> str:
+        return self._note

@@ -1,0 +1,45 @@
+"""A host's directory, when the tables are in PostgreSQL. It keeps the spool, the socket and the host's own key."""
+
+import contextlib
+import os
+
+from .address import STORE_VARIABLE, Address, address_of
+from .directory import Directory
+from .errors import Unavailable
+
+
+class FleetDirectory(Directory):
+    store: Address
+
+    def __init__(self, path: str | os.PathLike[str], store: Address) -> None:
+        super().__init__(path)
+        self.store = store
+        self._has_tables = False
+
+    @property
+    def shown(self) -> str:
+        return str(self.store)
+
+    def has_tables(self) -> bool:
+        if not self._has_tables:
+            from .stores.postgres import PostgresStore  # the driver is slow to import, and gates never need it
+
+            self.require_usable()
+            with contextlib.closing(PostgresStore(self.store)) as store:
+                self._has_tables = store.exists() and store.head()[0] > 0
+        return self._has_tables
+
+    def holds_ledger(self) -> bool:
+        return os.path.exists(self.host) or bool(self.segments()) or self.has_tables()
+
+    def require_usable(self) -> None:
+        if os.path.exists(self.database):
+            raise Unavailable(
+                f"{STORE_VARIABLE} is set, but {self} holds a SQLite ledger, whose keys the fleet does not know. "
+                f"Move it in with `auditable ledger migrate`, use another directory, or unset {STORE_VARIABLE}."
+            )
+
+
+def located(path: str | os.PathLike[str], store: str | None) -> Directory:
+    address = address_of(store)
+    return FleetDirectory(path, address) if address else Directory(path)
