@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -20,29 +21,39 @@ SUBJECTS = [
     ("two_commits", "two bare SQLite commits", 200),
 ]
 RATIOS = [
-    ("observed", "auditable_file", 0.1),
-    ("observed", "otel_span", None),
-    ("gated", "dbos_step", 1),
-    ("gated_fully", "dbos_step", 1),
-    ("gated", "two_commits", None),
+    ("observed", "otel_span", 0.7),
+    ("observed", "auditable_file", 1 / 15),
+    ("gated", "dbos_step", 0.5),
+    ("gated", "two_commits", 4),
+    ("gated_fully", "dbos_step", 0.5),
+    ("gated_fully", "two_commits", 4),
+]
+# The last shows what the search for secrets costs on text that is less kind to it. No gate is timed on it.
+PAYLOADS = [
+    ("fields", "twenty short fields", SUBJECTS),
+    ("text", "one long text", SUBJECTS),
+    ("mail", "one long text, full of punctuation and identifiers", SUBJECTS[:3]),
 ]
 
 
 def main(folder, quick):
-    for payload, title in ("fields", "twenty short fields"), ("text", "one long text"):
+    labels = {name: label for name, label, _ in SUBJECTS}
+    for payload, title, subjects in PAYLOADS:
         heading(f"One call with 1 KB of arguments, as {title}")
-        times = measure(folder / payload, payload, rounds=2 if quick else 10)
+        times = measure(folder / payload, payload, subjects, rounds=2 if quick else 10)
         median = {name: statistics.median(found) / 1000 for name, found in times.items()}
-        labels = {name: label for name, label, _ in SUBJECTS}
-        for name, found in times.items():
-            p99 = statistics.quantiles(found, n=100)[98] / 1000
-            print(f"{labels[name]:<42} median {median[name]:8.1f} us    p99 {p99:8.1f} us")
+        p99 = {name: statistics.quantiles(found, n=100)[98] / 1000 for name, found in times.items()}
+        for name in times:
+            print(f"{labels[name]:<42} median {median[name]:8.1f} us    p99 {p99[name]:8.1f} us")
         for ours, theirs, target in RATIOS:
-            ratio(f"{labels[ours]} / {labels[theirs]}", median[ours] / median[theirs], target)
+            if ours in times:
+                print(f"{labels[ours]} / {labels[theirs]}")
+                ratio("of the medians", median[ours] / median[theirs], math.floor(target * 1e5) / 1e5)
+                ratio("of the p99s", p99[ours] / p99[theirs], None)
 
 
-def measure(folder, payload, rounds):
-    times = {name: [] for name, _, _ in SUBJECTS}
+def measure(folder, payload, subjects, rounds):
+    times = {name: [] for name, _, _ in subjects}
     with contextlib.ExitStack() as stack:
         processes = {}
         for name in times:
@@ -53,7 +64,7 @@ def measure(folder, payload, rounds):
             processes[name] = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
             stack.callback(processes[name].terminate)
         for turn in range(1 + rounds):
-            for name, _, count in SUBJECTS:
+            for name, _, count in subjects:
                 print(count, file=processes[name].stdin, flush=True)
                 found = json.loads(processes[name].stdout.readline())
                 times[name] += found if turn else []  # the first turn warms up
