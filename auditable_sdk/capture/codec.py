@@ -17,7 +17,7 @@ from auditable_ledger.record import Value, encode
 
 from . import settings
 from .context import current
-from .redaction import MOST_TRACKED, REDACTED, merged, track
+from .redaction import MOST_TRACKED, REDACTED, Redactor, merged, track
 from .signals import reraise_if_from_handler
 from .walk import MAX_CHARACTERS, MAX_ITEMS, MAX_TEXT, SECRET_OVERHANG, NeedsCare, Walk, escaped
 
@@ -31,60 +31,72 @@ _failures: dict[int, list[str]] = {}
 _FAILURES_KEPT = 256
 
 
-def _texts_if_plain(value: Any, plain_keys: set[str]) -> list[str] | None:
-    """Most values are small and plain JSON already, and need no walk. None for any other.
+def _gather(node: Any, texts: list[str], plain_keys: set[str], room: int, depth: int) -> int:
+    """Add the strings in a dict or list to `texts`. Returns the room left for items, or -1 if it is not plain.
 
-    This is the hot path of an observed call. It gathers the strings, to be searched for secrets all at once.
+    Most values are small and plain JSON already, and need no walk. This is the hot path of an observed call.
     """
-    texts, level, room, depth = [], [value], _PLAIN_ITEMS, 0
-    while level:
-        deeper: list[Any] = []
-        for item in level:
-            cls = type(item)
-            if cls is str:
-                texts.append(item)
-            elif cls is dict:
-                if (room := room - len(item)) < 0:
-                    return None
-                for key in item:
-                    if type(key) is not str or key not in plain_keys:
-                        return None
-                deeper += item.values()
-            elif cls is list:
-                if (room := room - len(item)) < 0:
-                    return None
-                deeper += item
-            elif cls is int:
-                if item.bit_length() > 63:
-                    return None
-            elif not (item is None or cls is bool or (cls is float and item - item == 0)):
-                return None
-        level, depth = deeper, depth + 1
-        if depth > _PLAIN_DEPTH:
-            return None
-    return texts
+    room -= len(node)
+    if room < 0 or not depth:
+        return -1
+    is_dict = type(node) is dict
+    for item in node:
+        if is_dict:
+            if type(item) is not str or item not in plain_keys:
+                return -1
+            item = node[item]
+        cls = type(item)
+        if cls is str:
+            texts.append(item)
+        elif cls is dict or cls is list:
+            if (room := _gather(item, texts, plain_keys, room, depth - 1)) < 0:
+                return -1
+        elif cls is int:
+            if item.bit_length() > 63:
+                return -1
+        elif not (cls is bool or item is None or (cls is float and item - item == 0)):
+            return -1
+    return room
 
 
 def is_plain(value: Any) -> bool:
-    return _texts_if_plain(value, settings.redactor.plain_keys) is not None
+    return _gather([value], [], settings.redactor.plain_keys, _PLAIN_ITEMS + 1, _PLAIN_DEPTH + 1) >= 0
 
 
-def capture(value: Any, known: list[str], *, arguments: bool = False) -> Value:
+def capture(value: Any, known: list[str], arguments: bool = False) -> Value:
     """`known` holds the secrets met so far in this call. It gains those met here."""
     redactor = settings.redactor
     if not known:
         try:
-            plain, marks, room = value, [], MAX_CHARACTERS
-            if (texts := _texts_if_plain(value, redactor.plain_keys)) is None:
-                walk = Walk(redactor, known, False)
-                plain, marks, texts = walk.value(value), walk.marks, walk.texts
-                room = walk.characters if walk.items > MAX_ITEMS // 2 and not known else -1
-            if (sum(map(len, texts)) < room and not redactor.suspects(texts)) if texts else room > 0:
-                return Value(Raw(encode(plain)), marks)
+            texts: list[str] = []
+            node = value if type(value) is dict else [value]
+            if _gather(node, texts, redactor.plain_keys, _PLAIN_ITEMS, _PLAIN_DEPTH) < 0:
+                return _walked_quickly(value, redactor, known)
+            if not texts:
+                return Value(Raw(encode(value)), [])
+            room = MAX_CHARACTERS
+            for text in texts:
+                room -= len(text)
+            if room > 0 and not redactor.suspects(texts):
+                return Value(Raw(encode(value)), [])
         except NeedsCare:
             pass
         except Exception as error:  # a lone surrogate, or another thread's edit: also the careful walk's job
             reraise_if_from_handler(error)
+    return _walked_carefully(value, redactor, known, arguments)
+
+
+def _walked_quickly(value: Any, redactor: Redactor, known: list[str]) -> Value:
+    walk = Walk(redactor, known, False)
+    plain = walk.value(value)
+    if known or walk.items <= MAX_ITEMS // 2 or sum(map(len, walk.texts)) >= walk.characters:
+        raise NeedsCare
+    if walk.texts and redactor.suspects(walk.texts):
+        raise NeedsCare
+    return Value(Raw(encode(plain)), walk.marks)
+
+
+def _walked_carefully(value: Any, redactor: Redactor, known: list[str], arguments: bool) -> Value:
     try:
         # A secret met late may have been echoed earlier, so walk again until no new one turns up.
         while True:

@@ -1,5 +1,7 @@
 """Put a decorator's wrapper around a function, so that each call lands in the framework's step that is around it."""
 
+import inspect
+import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -14,6 +16,12 @@ class _Declared(Protocol):
     target: Target
 
 
+class _Function(Wrapper):
+    """Around a plain function. wrapt's own call would first look for a `__self__`, and make an AttributeError."""
+
+    __call__ = property(operator.attrgetter("_self_call"))
+
+
 def wrap(function: Any, around: Around, declaration: _Declared) -> Any:
     target = declaration.target
 
@@ -26,6 +34,9 @@ def wrap(function: Any, around: Around, declaration: _Declared) -> Any:
             return around(wrapped, instance, args, kwargs)
         finally:
             current.reset(token)
+
+    def unbound(*args: Any, **kwargs: Any) -> Any:
+        return (plain if len(finders) > 1 or inside.get() else around)(function, None, args, kwargs)
 
     async def awaited(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         host = innermost()
@@ -44,4 +55,8 @@ def wrap(function: Any, around: Around, declaration: _Declared) -> Any:
     awaited.__name__, awaited.__qualname__ = target.name, target.qualname
     wrapper: Any = awaited if target.shape == "coroutine" else plain
     wrapper.declaration = declaration
-    return Wrapper(function, wrapper)
+    if wrapper is awaited or not inspect.isfunction(function) or hasattr(function, "__self__"):
+        return Wrapper(function, wrapper)
+    wrapped: Any = _Function(function, wrapper)
+    wrapped._self_call = unbound
+    return wrapped

@@ -2,7 +2,10 @@
 
 import contextlib
 import logging
+from collections.abc import Sequence
 from typing import Any
+
+from msgspec import Struct
 
 from auditable_ledger import clock
 from auditable_ledger.record import ABSENT, Body, Detail, Entry, Step, Touch, Value
@@ -20,6 +23,7 @@ from .wrapping import Args, Kwargs, Target
 log = logging.getLogger("auditable")
 
 _NOTHING = object()
+_UNCAPTURED = Value(ABSENT)
 _OUTSIDE = Frame("")  # a call made outside any run is a run of its own
 
 
@@ -60,32 +64,31 @@ class Tool:
         self.resources = [(t, "read") for t in reads] + [(t, "write") for t in writes]
         self.is_source = is_source
 
+    def touched(self, arguments: dict[str, Any], known: list[str]) -> list[tuple[str, Any]]:
+        found = []
+        for template, mode in self.resources:
+            try:
+                found.append((template.fill(arguments, known)[1], mode))
+            except Unfillable as error:
+                log.warning("%s is recorded without %s: %s.", self.name, template.text, error)
+            except Exception as error:
+                report_loss(error)
+                break
+        return found
 
-class Call:
-    """Captures the arguments when it is made, and sends one record when it ends."""
 
-    __slots__ = ("args", "frame", "id", "known", "name", "outer", "resources", "started_at", "tool")
+class Call(Struct, eq=False):
+    """One call, from `begin`. It sends one record when it ends."""
 
-    def __init__(self, tool: Tool, outer: Frame | None, instance: Any, args: Args, kwargs: Kwargs) -> None:
-        self.tool = tool
-        self.outer = outer = outer or _OUTSIDE
-        self.id, self.name = outer.seat.pop() if outer.seat else (clock.new_id(), tool.name)
-        self.started_at = clock.now()
-        self.known = known = [*outer.secrets]
-        self.resources: list[tuple[str, Any]] = []
-        self.args: Value | None = None
-        try:
-            arguments = tool.target.arguments(instance, args, kwargs)
-            own = tool.target.own(arguments) if tool.target.injectable else arguments
-            self.args = capture(own, known, arguments=True)
-            for template, mode in tool.resources:
-                try:
-                    self.resources.append((template.fill(arguments, known)[1], mode))
-                except Unfillable as error:
-                    log.warning("%s is recorded without %s: %s.", tool.name, template.text, error)
-        except Exception as error:
-            report_loss(error)
-        self.frame = Frame(outer.run or self.id, outer.agent, self.id, outer.scope, tuple(known), False, [], outer.call)
+    tool: Tool
+    outer: Frame
+    frame: Frame
+    id: str
+    name: str
+    started_at: str
+    known: list[str]
+    args: Value
+    resources: Sequence[tuple[str, Any]]
 
     def secrets(self) -> list[str]:
         """Those of this call, and of the calls made inside it so far."""
@@ -93,26 +96,25 @@ class Call:
             self.known = merged(self.known, learned)
         return self.known
 
-    def end(self, error: BaseException | None, returned: Any = _NOTHING, result: Value | None = None) -> None:
+    def end(self, error: BaseException | None, returned: Any = _NOTHING, result: Value = _UNCAPTURED) -> None:
         """Give what the function `returned`, or a `result` that is already captured."""
         try:
-            outer, args, step_id, now = self.outer, self.args, self.id, clock.now()
+            outer, frame, args, now = self.outer, self.frame, self.args, clock.now()
             if returned is not _NOTHING:
-                result = capture(returned, self.secrets() if self.frame.learned else self.known)
-            detail, counts = None, False
-            if self.resources or error is not None or (args and args.marks) or (result and result.marks):
-                detail = self._detail(result, error, now)
-                counts = any(touch.scope for touch in detail.touches)
-            status = "ok" if error is None else status_after(error)
-            step = Step(step_id, status, self.name, self.started_at, outer.step)
-            body = Body("step", step_id, now, self.frame.run, outer.agent, step)
-            entry = Entry(body, detail, args.json if args else ABSENT, result.json if result else ABSENT)
-            settings.client().observe(entry, run_tag(self.frame.run) if counts else UNTAGGED)
+                result = capture(returned, self.secrets() if frame.learned else self.known)
+            status, detail, tag = "ok", None, UNTAGGED
+            if self.resources or error is not None or args.marks or result.marks:
+                detail, status = self._detail(result, error, now), status_after(error)
+                if any(touch.scope for touch in detail.touches):
+                    tag = run_tag(frame.run)
+            step = Step(self.id, status, self.name, self.started_at, outer.step)
+            body = Body("step", self.id, now, frame.run, outer.agent, step)
+            settings.client().observe(Entry(body, detail, args.json, result.json), tag)
         except Exception as failure:
             report_loss(failure)
 
-    def _detail(self, result: Value | None, error: BaseException | None, now: str) -> Detail:
-        detail = Detail(args_marks=self.args.marks if self.args else [], result_marks=result.marks if result else [])
+    def _detail(self, result: Value, error: BaseException | None, now: str) -> Detail:
+        detail = Detail(args_marks=self.args.marks, result_marks=result.marks)
         if error is not None and not steering_status(error):
             detail.error = describe(error, self.secrets())
         for resource, mode in self.resources:
@@ -124,3 +126,27 @@ class Call:
             else:
                 detail.touches.append(Touch(self.id, resource, mode, "declared", self.started_at))
         return detail
+
+
+def begin(tool: Tool, outer: Frame | None, instance: Any, args: Args, kwargs: Kwargs) -> Call:
+    """Capture the arguments now, before the function can change them."""
+    if outer is None:
+        outer = _OUTSIDE
+    if outer.seat:
+        step_id, name = outer.seat.pop()
+    else:
+        step_id, name = clock.new_id(), tool.name
+    started_at, target = clock.now(), tool.target
+    known = [*outer.secrets] if outer.secrets else []
+    captured = _UNCAPTURED
+    resources: Sequence[tuple[str, Any]] = ()
+    try:
+        arguments = target.arguments(instance, args, kwargs)
+        captured = capture(target.own(arguments) if target.injectable else arguments, known, True)
+        if tool.resources:
+            resources = tool.touched(arguments, known)
+    except Exception as error:
+        report_loss(error)
+    secrets = tuple(known) if known else ()
+    frame = Frame(outer.run or step_id, outer.agent, step_id, outer.scope, secrets, False, [], outer.call)
+    return Call(tool, outer, frame, step_id, name, started_at, known, captured, resources)

@@ -20,16 +20,26 @@ FIELDS = (
 )
 _QUERY_FIELDS = "key", "sig", "signature"  # secrets only in a URL's query
 
-# Each of these starts with a run of at least 16 letters, digits, dashes and underscores.
-_TOKENS = r"""(?<![A-Za-z0-9])(?:
-    sk-[\w-]{16,} | [sr]k_(?:live|test)_[\w-]{8,} | whsec_\w{16,} | AKIA[0-9A-Z]{16}
-    | ASIA[0-9A-Z]{16}(?![0-9A-Za-z])
-    | gh[pousr]_\w{20,} | github_pat_\w{20,} | glpat-[\w-]{20,} | xox[abeprs]-[\w-]{11,}
-    | AIza[\w-]{30,} | (?:hf|npm|gsk)_[A-Za-z0-9]{30,} | (?<![_-])eyJ[\w-]{13,}+\.[\w-]++\.[\w-]*+
-)"""
+# How a token starts, and how it goes on. `suspects` relies on two things that they have in common: the start holds a
+# dash, an underscore, an I or a J; and the first 16 characters are letters, digits, dashes and underscores.
+TOKENS = {
+    "sk-": r"[\w-]{16,}",
+    **dict.fromkeys(["sk_live_", "sk_test_", "rk_live_", "rk_test_"], r"[\w-]{8,}"),
+    "whsec_": r"\w{16,}",
+    "AKIA": r"[0-9A-Z]{16}",
+    "ASIA": r"[0-9A-Z]{16}(?![0-9A-Za-z])",
+    **dict.fromkeys(["ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_"], r"\w{20,}"),
+    "glpat-": r"[\w-]{20,}",
+    **dict.fromkeys(["xoxa-", "xoxb-", "xoxe-", "xoxp-", "xoxr-", "xoxs-"], r"[\w-]{11,}"),
+    "AIza": r"[\w-]{30,}",
+    **dict.fromkeys(["hf_", "npm_", "gsk_"], r"[A-Za-z0-9]{30,}"),
+    "eyJ": r"(?<![_-]eyJ)[\w-]{13,}+\.[\w-]++\.[\w-]*+",
+}
+_TOKENS = f"(?<![A-Za-z0-9])(?:{'|'.join(start + rest for start, rest in TOKENS.items())})"
+_TOKEN_START = re.compile("|".join(TOKENS).encode())
 _RUN = b" " + b"a" * 16
-_TOKEN_TEXT = re.compile(_TOKENS, re.VERBOSE | re.ASCII)
-_TOKEN_BYTES = re.compile(_TOKENS.encode(), re.VERBOSE)
+_TOKEN_TEXT = re.compile(_TOKENS, re.ASCII)
+_TOKEN_BYTES = re.compile(_TOKENS.encode())
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----.*?(?:-----END[A-Z ]*-----|\Z)", re.S)
 # "Bearer bonds" is prose, so a token must be long or hold something other than letters.
 _BEARER = re.compile(
@@ -56,11 +66,24 @@ _TOKEN_CHARACTERS = bytes(
     ord("a") if code < 128 and (chr(code).isalnum() or chr(code) in "_-") else ord(" ") for code in range(256)
 )
 _LOWER_WITH_COLONS = bytes(range(256)).lower().replace(b"=", b":")
-_DASH, _UNDERSCORE, _COLON, _EQUALS, _AT = b"-_:=@"
 
 
 def _words(name: str) -> list[str]:
     return [word.lower() for word in _WORDS.findall(name)]
+
+
+def _may_hold_a_key(text: str) -> bool:
+    if "K" in text and text.rfind("-----BEGIN ") >= 0:
+        return True
+    data = text.encode("utf-8", "surrogatepass")
+    # Backwards, the search can skip ahead on the space, and takes a third of the time.
+    runs, start = b" " + data.translate(_TOKEN_CHARACTERS), len(data) + 1
+    while (start := runs.rfind(_RUN, 0, start)) >= 0:
+        end = runs.find(b" ", start + 1)
+        run = data[start : end - 1] if end >= 0 else data[start:]
+        if _TOKEN_START.search(run) and (run.startswith(b"eyJ") or _TOKEN_BYTES.search(run)):
+            return True
+    return False
 
 
 class Redactor:
@@ -98,24 +121,22 @@ class Redactor:
 
     def suspects(self, texts: Sequence[str]) -> bool:
         """A fast test that is True whenever `scrub` would change one of the texts."""
-        data = "\n".join(texts).encode("utf-8", "surrogatepass")
-        if _COLON in data or _EQUALS in data:
+        # One character is found far faster than two, so each search waits on a character that it needs.
+        text = "\n".join(texts)
+        if ":" in text or "=" in text:
+            data = text.encode("utf-8", "surrogatepass")
             if self._reversed_assignment.search(data.translate(_LOWER_WITH_COLONS)[::-1]):
                 return True
-            if _AT in data and b"://" in data:
+            if "@" in text and _URL_PASSWORD.search(text):
                 return True
-        if data.find(b"earer") >= 0 or (_DASH in data and b"-----BEGIN " in data):
+        if text.rfind("earer ") >= 0:
             return True
-        # Backwards, the search can skip ahead on the space, and takes a third of the time.
-        runs, start = b" " + data.translate(_TOKEN_CHARACTERS), len(data) + 1
-        while (start := runs.rfind(_RUN, 0, start)) >= 0:
-            end = runs.find(b" ", start + 1)
-            run = data[start : end - 1] if end >= 0 else data[start:]
-            if run.startswith(b"eyJ"):
-                return True
-            if _TOKEN_BYTES.search(run) if _DASH in run or _UNDERSCORE in run else _TOKEN_BYTES.match(run):
-                return True
-        return bool(self._patterns) and any(p.search(text) for p in self._patterns for text in texts)
+        if ("-" in text or "_" in text or "I" in text or "J" in text) and _may_hold_a_key(text):
+            return True
+        return self._matches_a_pattern(texts) if self._patterns else False
+
+    def _matches_a_pattern(self, texts: Sequence[str]) -> bool:
+        return any(pattern.search(text) for pattern in self._patterns for text in texts)
 
     def scrub(self, text: str, known: list[str], mask: Callable[[str], str] = lambda _: REDACTED) -> str:
         """Mask what looks like a secret, and the `known` ones. Those found by name or in URLs join `known`."""

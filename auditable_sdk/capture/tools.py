@@ -8,7 +8,7 @@ from . import sources
 from .context import current
 from .entering import wrap
 from .generators import follow, follow_async
-from .recording import Call, Tool
+from .recording import Call, Tool, begin
 from .resources import Template, templates
 from .wrapping import Args, Kwargs, Target
 
@@ -18,12 +18,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 def _recorded(function: F, spec: Tool) -> F:
     def plain(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         outer = current.get()
-        if outer and outer.silent:
+        if outer is not None and outer.silent:
             return wrapped(*args, **kwargs)
-        call = Call(spec, outer, instance, args, kwargs)
+        call = begin(spec, outer, instance, args, kwargs)
         current.set(call.frame)
         try:
-            result = wrapped(*args, **kwargs)
+            result = wrapped(*args, **kwargs) if kwargs else wrapped(*args)
         except BaseException as error:
             call.end(error)
             raise
@@ -36,9 +36,9 @@ def _recorded(function: F, spec: Tool) -> F:
 
     async def awaited(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs, begun: Call | None = None) -> Any:
         outer = current.get()
-        if outer and outer.silent:
+        if outer is not None and outer.silent:
             return await wrapped(*args, **kwargs)
-        call = begun or Call(spec, outer, instance, args, kwargs)
+        call = begun or begin(spec, outer, instance, args, kwargs)
         current.set(call.frame)
         try:
             result = await wrapped(*args, **kwargs)
@@ -54,9 +54,9 @@ def _recorded(function: F, spec: Tool) -> F:
 
     def generator(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         outer, inner = current.get(), wrapped(*args, **kwargs)
-        if outer and outer.silent:
+        if outer is not None and outer.silent:
             return inner
-        call = Call(spec, outer, instance, args, kwargs)
+        call = begin(spec, outer, instance, args, kwargs)
         followed: Any = follow(inner, call) if spec.target.shape == "generator" else follow_async(inner, call)
         followed.__name__, followed.__qualname__ = spec.target.name, spec.target.qualname
         return followed

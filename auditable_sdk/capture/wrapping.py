@@ -123,7 +123,11 @@ class Target:
         """
         binder = self._whole
         if len(args) == binder.all_by_position and not kwargs and instance is None and not self.is_method:
-            return dict(zip(binder.positional, args))  # noqa: B905, since `strict=` would double the cost
+            named, index = {}, 0
+            for name in binder.positional:  # for a few names, half the cost of dict(zip())
+                named[name] = args[index]
+                index += 1  # noqa: SIM113
+            return named
         if self._may_bind and instance is not None:
             binder = self._bound
         elif self.is_method:

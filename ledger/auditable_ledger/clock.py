@@ -18,7 +18,10 @@ END_OF_TIME = "9999-12-31T23:59:59.999999Z"
 
 _offset_file = os.environ.get(OFFSET_VARIABLE)
 _latest = 0
-_second = ("", "")
+# The latest second and millisecond, each with its text. The one is in seconds, the other in microseconds.
+_second = (0, "1970-01-01T00:00:00.")
+_millisecond = (0, "1970-01-01T00:00:00.000")
+_ENDINGS = [f"{micros:03}Z" for micros in range(1000)]
 
 
 def follow(offset_file: str | None) -> None:
@@ -36,17 +39,28 @@ def _offset(path: str) -> int:
 
 
 def now() -> str:
-    global _latest, _second
+    global _latest
     micros = time.time_ns() // 1000
     if _offset_file:
         micros += _offset(_offset_file)
     _latest = micros = micros if micros > _latest else _latest + 1
-    digits = str(micros)
-    cached, prefix = _second
-    if digits[:-6] != cached:
-        prefix = time.strftime("%Y-%m-%dT%H:%M:%S.", time.gmtime(micros // 1_000_000))
-        _second = digits[:-6], prefix
-    return f"{prefix}{digits[-6:]}Z"
+    began, text = _millisecond
+    if not 0 <= (part := micros - began) < 1000:
+        part = micros % 1000
+        text = _enter_millisecond(micros - part)
+    return text + _ENDINGS[part]
+
+
+def _enter_millisecond(micros: int) -> str:
+    global _second, _millisecond
+    second, text = _second
+    if second != micros // 1_000_000:
+        second = micros // 1_000_000
+        text = time.strftime("%Y-%m-%dT%H:%M:%S.", time.gmtime(second))
+        _second = second, text
+    text += _ENDINGS[micros // 1000 % 1000][:3]
+    _millisecond = micros, text
+    return text
 
 
 def seconds_between(earlier: str, later: str) -> float:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import pathlib
+import random
 import re
 from decimal import Decimal
 from urllib.parse import quote
@@ -17,7 +18,7 @@ import auditable_sdk as audit
 import support
 from auditable_sdk.capture import codec
 from auditable_sdk.capture.codec import capture
-from auditable_sdk.capture.redaction import Redactor
+from auditable_sdk.capture.redaction import TOKENS, Redactor
 from auditable_sdk.capture.walk import MAX_CHARACTERS, Walk
 from support import allow, column
 
@@ -153,6 +154,28 @@ def test_quick_test_for_secrets_misses_nothing_that_scrubbing_finds(text, neighb
     if Thorough(*options).scrub(text, []) != text:
         quick = Redactor(*options)
         assert quick.suspects([text]) and quick.suspects([neighbour, text, neighbour])
+
+
+def test_quick_test_agrees_with_scrubbing_on_every_shape_among_any_characters():
+    """The quick test skips a search when a character is absent, so most of these texts are made of very few."""
+    draw, quick, thorough, found = random.Random(9), Redactor(), Thorough(), set()
+    shapes = [
+        *(start + "{}" for start in TOKENS),
+        *("eyJ{0}.{0}.", "bearer {}", "Bearer {}", "-----BEGIN PRIVATE KEY-----{}", "://a:{}@", "pwd={}", "cvv:{}"),
+    ]
+    edges = ["", "", "", " ", "\n", "a", "é", "\ud800", "-", "_", ".", "@", "://", "a" * 16 + " "]
+    for shape in shapes:
+        for _ in range(150):
+            body = "".join(draw.choices(draw.choice(["a", "7", "B", "a7B_-."]), k=draw.choice([7, 8, 11, 13, 16, 30])))
+            text = draw.choice(edges) + shape.format(body) + draw.choice(edges)
+            if thorough.scrub(text, []) != text:
+                found.add(shape)
+                assert quick.suspects([text]) and quick.suspects([draw.choice(edges), text, draw.choice(edges)]), text
+    assert found >= set(shapes) - {"eyJ{}"}
+
+
+def test_an_address_beside_a_link_is_not_suspected():
+    assert not Redactor().suspects(["ann@shop.invalid", "https://shop.invalid:8080/a"])
 
 
 keys = st.sampled_from(["a", "b", "password", "\ud800", SHAPED, "k" * 101, 1, None])
