@@ -25,20 +25,16 @@ def rows(directory: Directory | None, sql: str, params: Params = ()) -> Iterator
 
 
 @contextlib.contextmanager
-def reading(directory: Directory | None) -> Iterator[Query]:
-    """A function that gives the rows of one statement. With no directory, the ledger has no records."""
+def reading(directory: Directory | None, seconds: float | None = None) -> Iterator[Query]:
+    """A function that gives the rows of one statement. With no directory, the ledger has no records.
+
+    seconds: how long PostgreSQL may work on a statement. SQLite works in this process, which must limit itself.
+    """
     if directory and directory.store:
-        from .stores.postgres_connection import PostgresConnection
+        from .querying.pool import session_with  # the driver is slow to import
 
-        shared = PostgresConnection(directory.store)
-
-        def ask(sql: str, params: Params) -> Iterator[dict[str, Any]]:
-            with shared.transaction("BEGIN READ ONLY"):
-                cursor: Any = shared.execute(sql, list(params))
-            return (dict(zip([column.name for column in cursor.description], row, strict=True)) for row in cursor)
-
-        with contextlib.closing(shared.raw):
-            yield ask
+        with session_with(directory.store, seconds) as session:
+            yield session.query
         return
     from sqlite_utils import Database  # slow to import, and only queries need it
 

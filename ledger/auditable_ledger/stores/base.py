@@ -28,6 +28,14 @@ class Connection(Protocol):
     def execute(self, sql: str, params: Sequence[Any] = ..., /) -> Rows: ...
 
 
+def refuse_newer(version: int) -> None:
+    if version > schema.VERSION:
+        raise LedgerError(
+            f"this ledger has schema version {version}, and this release reads up to {schema.VERSION}. "
+            "Upgrade auditable-sdk."
+        )
+
+
 class Store(abc.ABC):
     db: Connection
 
@@ -64,12 +72,7 @@ class Store(abc.ABC):
         return records
 
     def refuse_newer(self) -> None:
-        version = self.version()
-        if version > schema.VERSION:
-            raise LedgerError(
-                f"this ledger has schema version {version}, and this release reads up to {schema.VERSION}. "
-                "Upgrade auditable-sdk."
-            )
+        refuse_newer(self.version())
 
     def value(self, sql: str, *params: object) -> Any:
         row = self.db.execute(sql, params).fetchone()

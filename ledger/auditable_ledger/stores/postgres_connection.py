@@ -37,7 +37,7 @@ class _Flag(Int8Dumper):
         return b"%d" % obj
 
 
-def connect(address: Address) -> "psycopg.Connection[Row]":
+def connect(address: Address, adapters: Any = None) -> "psycopg.Connection[Row]":
     """In autocommit, with `$1` for parameters."""
     try:
         given = conninfo_to_dict(address.url) if address.is_valid else None
@@ -50,7 +50,7 @@ def connect(address: Address) -> "psycopg.Connection[Row]":
         )
     settings: dict[str, Any] = _DEFAULTS | given | {"client_encoding": "UTF8"}
     try:
-        raw = psycopg.connect(autocommit=True, cursor_factory=psycopg.RawCursor, **settings)
+        raw = psycopg.connect(autocommit=True, cursor_factory=psycopg.RawCursor, context=adapters, **settings)
     except (psycopg.Error, UnicodeError) as error:
         said = _said(address, error)
         if any(sign in said for sign in _REFUSALS):

@@ -1,0 +1,1 @@
+"""Read-only SQL on PostgreSQL: `reader.py` is the way in."""
