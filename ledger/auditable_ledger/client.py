@@ -81,6 +81,7 @@ class Client:
     def _start(self) -> bool:
         if self._mode not in MODES:
             raise Unavailable(f"AUDITABLE_MODE is {self._mode!r}. Set it to sidecar or embedded.")
+        self.directory.require_usable()
         with _no_fork:
             return self._embedded.start() if self._embedded else launch.spawn(self.directory, self._idle_timeout)
 

@@ -18,7 +18,7 @@ class Locked(Busy):
 
 
 class NoKey(Unavailable):
-    """This process was not given the ledger's signing key. Another may have it in its environment."""
+    """This process was not given the ledger's signing key, or its database. Another may have it in its environment."""
 
 
 class Conflict(LedgerError):

@@ -22,7 +22,8 @@ def extend(
     step = next((name.removeprefix(ALIVE) for name in names if name.startswith(ALIVE)), None)
     digests = {sha256(n.encode(errors="surrogatepass")).hexdigest(): n for n in names if not n.startswith(ALIVE)}
     keys = [digest for digest, name in digests.items() if not name.startswith("resource:")]
-    ask = protocol.Lease(holder.id, [outer.id for outer in holder.ancestors], [*digests], keys, step, settling)
+    within = [outer.id for outer in holder.ancestors if outer.id]
+    ask = protocol.Lease(holder.id, within, [*digests], keys, step, settling)
     _keeper.add(holder, client)
     taken: protocol.Taken | None = client.ask(ask, protocol.Taken | None, timeout=timeout)  # type: ignore[arg-type]
     if taken:

@@ -23,6 +23,8 @@ from .writer import Writer
 log = logging.getLogger("auditable")
 
 
+_FOLLOWED_BY = {("committed", later) for later in ("compensating", "compensated", "compensation_failed")}
+
 W = TypeVar("W", bound=Writer)
 
 
@@ -111,7 +113,7 @@ class Service(abc.ABC, Generic[W]):
             with self._writing() as writer:
                 refused = writer.commit(entries)
                 if refused:
-                    writer.commit([gap for entry in entries if (gap := _unplaced(entry, refused))])
+                    writer.commit([late for entry in entries if (late := _unplaced(writer, entry, refused))])
         finally:
             self._drain_problem = self._problem
         for segment, end in ends.items():
@@ -230,13 +232,16 @@ def _abandoned(action_id: str, row: Standing) -> Entry:
     return Entry(Body(kind, clock.new_id(), clock.now(), row.run, step=step, action=change), detail)
 
 
-def _unplaced(entry: Entry, refused: dict[str, LedgerError]) -> Entry | None:
-    """A spooled outcome that fits no action is kept, as a gap."""
+def _unplaced(writer: Writer, entry: Entry, refused: dict[str, LedgerError]) -> Entry | None:
+    """A spooled outcome that fits no action is kept: as a gap, unless it agrees with what was found meanwhile."""
     body, change = entry.body, entry.body.action
     # An attempt that gave up before its effect says so, not knowing whether its intent arrived.
     if body.id in refused and body.kind in OWN_KINDS:
         return Entry(Body("gap", body.id, body.at, facts={"cause": f"a record was dropped: {refused[body.id]}"}))
     if body.id not in refused or change is None or (body.step and body.step.status == "refused"):
         return None
+    now = questions.standing(writer.store, change.id)
+    if now and body.step and (change.status in (now.status, "in_doubt") or (change.status, now.status) in _FOLLOWED_BY):
+        return replace(entry, body=Body("step", body.id, body.at, body.run, step=body.step))
     facts = {"cause": f"an outcome came too late: {refused[body.id]}", "reported": change.status}
     return replace(entry, body=Body("gap", body.id, body.at, body.run, facts=facts))

@@ -22,6 +22,8 @@ from ..stores.schema import WAITING
 
 SILENCE = 5
 HEARTBEAT = 1.0
+INTENTS = "running", "compensating"
+_REST = 0.004  # a refusal is repeated from memory for so long, or waiting calls would keep the log's lock busy
 _COURTESY = 0.03  # long enough for a waiting host to ask again
 
 # After a restart of the server, everyone gets time to come back.
@@ -64,14 +66,14 @@ class LeaseRows:
         self._store, self._db, self._host_id, self._keyed = store, store.db, host_id, digest_key.digest
         self._claim_id()
         self.holders = {row[0] for row in self._db.execute("SELECT holder FROM leases WHERE host_id = ?", (host_id,))}
-        self._yielded: dict[str, float] = {}
+        self._barred: dict[str, tuple[float, str]] = {}  # until when, and whose
         self._next_beat = 0.0
 
     def _claim_id(self) -> None:
         """A cloned machine would take its twin's leases for dead. The timeout ends a session that its host has lost."""
         self._db.script(f"SET idle_session_timeout = '{2 * SILENCE}s'")
         try:
-            self._db.execute(f"SELECT pg_advisory_lock({LOCK_SPACE}, ?::int)", (int(self._host_id[:7], 16) + 1,))
+            self._db.execute(f"SELECT pg_advisory_lock({LOCK_SPACE}, ?::int)", (int(self._host_id[:8], 16) >> 1 | 1,))
         except Locked:
             raise Busy(
                 f"the host {self._host_id} is already connected. If this machine is a clone of another, "
@@ -96,9 +98,9 @@ class LeaseRows:
         """All or none. The caller holds the same leases on its own host."""
         self.beat()
         names, now = {self._keyed(name)[:32]: name for name in ask.names}, time.monotonic()
-        self._yielded = {name: until for name, until in self._yielded.items() if until > now}
-        for name in self._yielded.keys() & names.keys():
-            return Taken(names[name], "another call, on another host")
+        self._barred = {name: bar for name, bar in self._barred.items() if bar[0] > now}
+        for name in self._barred.keys() & names.keys():
+            return Taken(names[name], self._barred[name][1])
         keys = {self._keyed(name)[:32] for name in ask.keys}
         with self._store.transaction():
             self._db.defer(_UNSYNCED)
@@ -108,7 +110,10 @@ class LeaseRows:
                 if rival.family not in lent:
                     if not rival.wanted:
                         self._db.execute("UPDATE leases SET wanted = true WHERE family = ?", (rival.family,))
-                    return Taken(next(names[name] for name in rival.names if name in names), str(rival))
+                    name = next(name for name in rival.names if name in names)
+                    if not rival.silent:
+                        self._barred[name] = time.monotonic() + _REST, str(rival)
+                    return Taken(names[name], str(rival))
             row = ask.holder, [*ask.within, ask.holder][0], self._host_id, [*names], ask.step
             self._db.execute("INSERT INTO leases VALUES (?, ?, ?, ?::text[], ?) ON CONFLICT DO NOTHING", row)
             self.holders.add(ask.holder)
@@ -133,7 +138,7 @@ class LeaseRows:
             SELECT EXISTS (SELECT 1 FROM tied),
                 ARRAY(SELECT unnest(names) FROM leases WHERE host_id = ?2 AND family IN (SELECT family FROM tied))"""
         held, names = self._db.execute(sql, (change.id, self._host_id, change.holder)).fetchone()
-        if change.status not in ("running", "compensating"):
+        if change.status not in INTENTS:
             return None
         if not held:
             return _LOST
@@ -146,7 +151,7 @@ class LeaseRows:
             RETURNING names, wanted"""
         for names, wanted in self._db.execute(sql, (self._host_id, holders)):
             if wanted:  # or a busy host would take them again before any other could
-                self._yielded |= dict.fromkeys(names, time.monotonic() + _COURTESY)
+                self._barred |= dict.fromkeys(names, (time.monotonic() + _COURTESY, "another host"))
         self.holders.difference_update(holders)
 
     def under_way(self) -> tuple[dict[str, Standing], dict[str, Standing]]:

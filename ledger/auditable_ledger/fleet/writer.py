@@ -7,20 +7,22 @@ from collections.abc import Iterator, Sequence
 from .. import clock, custody, faults, merkle
 from ..address import JOIN_VARIABLE, STORE_VARIABLE, joining_setting
 from ..checkpoint import BadNote, Checkpoint, Signer, VerifierKey
-from ..errors import Unavailable, VerificationError
+from ..errors import NoKey, Unavailable, VerificationError
 from ..fleet_directory import FleetDirectory
 from ..keys import DigestKey
 from ..lineage import Event, Lineage, fleet_facts
 from ..merkle import Frontier
 from ..record import KEY_KINDS, Body, Change, Entry
+from ..stores import questions
 from ..stores.base import Damaged
 from ..stores.postgres import PostgresStore
 from ..writer import Batch, Writer
 from .identity import HostKey, host_name, identity_of
-from .leases import LeaseRows
+from .leases import INTENTS, LeaseRows
 
 Statement = tuple[Signer, Event, VerifierKey]
 
+_TOO_LATE = "this host was out of reach for so long that another took its action to be in doubt. Retry."
 _HEAD = """SELECT (SELECT note FROM checkpoint), damage, version,
     (SELECT record_id FROM records ORDER BY seq DESC LIMIT 1), (SELECT max(seq) + 1 FROM records) FROM ledger_state"""
 
@@ -48,6 +50,8 @@ class FleetWriter(Writer):
             self.leases = LeaseRows(self.store, self._host.id, self.digest_key)
             if self.damage is None:
                 self._join()
+                if self._note != directory.read_checkpoint():  # a resend may be about to be acknowledged
+                    self.keep_outside(self._note)
             self.leases.check_in(host_name(), self.signer.key)
         except BaseException:
             self.close()
@@ -56,7 +60,7 @@ class FleetWriter(Writer):
     def _found(self) -> None:
         """Several may try at once. The first to take the lock writes record 0, and the others join."""
         if self.directory.read_checkpoint():
-            raise Unavailable(
+            raise NoKey(
                 f"{self.directory.shown} has no records, but {self.directory} has signed a ledger's. Check "
                 f"{STORE_VARIABLE}, or restore the database. For a new ledger, use a new directory."
             )
@@ -84,7 +88,7 @@ class FleetWriter(Writer):
         self.signer = Signer(self.lineage.current.name, self._key.private)
         kept = self.directory.read_checkpoint()
         if kept and kept.startswith("auditable/") and kept.partition("\n")[0] != self.signer.key.name:
-            raise Unavailable(
+            raise NoKey(
                 f"{self.directory} belongs to another ledger than the one in {self.directory.shown}. "
                 f"Check {STORE_VARIABLE}, or give each ledger a directory of its own."
             )
@@ -159,7 +163,18 @@ class FleetWriter(Writer):
     def stage(self, entries: Sequence[Entry], frontier: Frontier, last_id: str | None, *, own: bool) -> Batch:
         if not own:
             self.require_in_force()
-        return super().stage(entries, frontier, last_id, own=own)
+        size = frontier.size
+        batch = super().stage(entries, frontier, last_id, own=own)
+        if batch.frontier.size - size + len(batch.refused) < len(entries):
+            batch.refused |= {e.body.id: Unavailable(_TOO_LATE) for e in entries if self._is_overtaken(e.body.action)}
+        return batch
+
+    def _is_overtaken(self, change: Change | None) -> bool:
+        """An intent sent again, since its answer was lost, may by now have been settled by another host."""
+        if change is None or change.status not in INTENTS or change.holder is None:
+            return False
+        now = questions.standing(self.store, change.id)
+        return now is not None and (now.status, now.holder) != (change.status, change.holder)
 
     def _fence(self, change: Change) -> str | None:
         return self.leases.fence(change)

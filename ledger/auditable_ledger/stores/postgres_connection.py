@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..address import NO_DRIVER, STORE_VARIABLE, Address
-from ..errors import Busy, LedgerError, Locked, Unavailable
+from ..errors import Busy, LedgerError, Locked, NoKey, Unavailable
 from .base import Damaged, Row, Rows
 from .dialect import for_postgres
 
@@ -54,7 +54,7 @@ def connect(address: Address, adapters: Any = None) -> "psycopg.Connection[Row]"
     except (psycopg.Error, UnicodeError) as error:
         said = _said(address, error)
         if any(sign in said for sign in _REFUSALS):
-            raise Unavailable(f"{address} refuses the connection: {said}. Check {STORE_VARIABLE}.") from None
+            raise NoKey(f"{address} refuses the connection: {said}. Check {STORE_VARIABLE}.") from None
         raise Busy(f"{address} cannot be reached: {said}. Check the server, and {STORE_VARIABLE}.") from None
     version, encoding = raw.info.server_version // 10000, raw.info.parameter_status("server_encoding")
     if version < OLDEST_POSTGRES or encoding != "UTF8":
