@@ -9,15 +9,18 @@ import fcntl
 import logging
 import os
 from collections.abc import Collection
+from concurrent.futures import Executor, Future
 from pathlib import Path
 from zlib import crc32
 
 from . import clock
 from .directory import Directory
-from .record import RECORD_BYTES, Body, Entry, decode_entry
-from .spool import FRAME
+from .record import SALT_BYTES, Body, Entry, decode_entry, drafted
+from .spool import FRAME, SEGMENT_BYTES
 
 SMALL_BACKLOG = 64 << 10
+_SCAN_BYTES = 256 << 10
+_SLACK = 8 << 10  # read past the last frame's start, which mostly takes in its end
 _BLANK = b"#"  # what an erasure leaves of a committed frame. JSON never starts so
 
 log = logging.getLogger("auditable")
@@ -32,50 +35,80 @@ class Segment:
         self.whole = 0  # frames up to this offset are known to be complete
         self.size = 0
         self.tags: dict[int, int] = {}  # where each tag's last frame ends
+        self._complete = False
+        self._ahead: tuple[range, Future[tuple[list[Entry], int]]] | None = None
 
     def scan(self) -> None:
         """Find the frames that arrived since the last scan."""
+        if self._complete:
+            return
         try:
-            if os.stat(self._location).st_size == self.size:
-                return
-            with open(self.path, "rb") as file:
-                file.seek(self.whole)
-                data = file.read(RECORD_BYTES * 2)
+            size = os.stat(self._location).st_size
+            # A backlog can be hundreds of full segments, and every gated call has them all scanned.
+            if complete := size > SEGMENT_BYTES and self.is_closed():
+                size = os.stat(self._location).st_size
+            if size != self.size:
+                with open(self._location, "rb", buffering=0) as file:
+                    self._find_frames(file.fileno(), size)
         except FileNotFoundError:
             return
-        self.size = self.whole + len(data)
-        offset, last, unpack = 0, len(data) - FRAME.size, FRAME.unpack_from
-        while offset <= last:
-            length, _, tag = unpack(data, offset)
-            if length == 0 or offset + length > last:
-                break
-            offset += FRAME.size + length
-            self.tags[tag] = self.whole + offset
-        self.whole += offset
+        self.size, self._complete = size, complete
+
+    def _find_frames(self, descriptor: int, size: int) -> None:
+        unpack, header, tags, offset = FRAME.unpack_from, FRAME.size, self.tags, self.whole
+        while len(data := os.pread(descriptor, min(_SCAN_BYTES, max(size - offset, 0)), offset)) >= header:
+            first, last = offset, offset + len(data) - header
+            while offset <= last:
+                length, _, tag = unpack(data, offset - first)
+                if length == 0 or offset + header + length > size:
+                    return
+                self.whole = tags[tag] = offset = offset + header + length
 
     def read(self, limit: int) -> tuple[list[Entry], int]:
         """The next entries, about `limit` bytes of them, and the offset at which they end."""
-        entries: list[Entry] = []
-        offset = self.done
-        try:
-            with open(self.path, "rb") as file:
-                file.seek(offset)
-                while offset < self.whole and offset - self.done < limit:
-                    length, checksum, _ = FRAME.unpack(file.read(FRAME.size).ljust(FRAME.size, b"\0"))
-                    if (data := file.read(length))[:1] != _BLANK:
-                        entries.append(self._decode(data, checksum, offset))
-                    offset += FRAME.size + length
-        except FileNotFoundError:
-            return [self._gap("a spool file was deleted before it was read", offset, self.whole)], self.whole
-        return entries, offset
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead[0].start == self.done and len(ahead[0]) <= limit:
+            return ahead[1].result()
+        return self._read(range(self.done, min(self.done + limit, self.whole)), self.whole)
 
-    def _decode(self, data: bytes, checksum: int, offset: int) -> Entry:
+    def read_ahead(self, helper: Executor, starts: range) -> None:
+        """Have the frames that start in this range ready, in case they are the next to be read."""
+        if starts:
+            self._ahead = starts, helper.submit(self._read, starts, self.whole)
+
+    def _read(self, starts: range, whole: int) -> tuple[list[Entry], int]:
+        first = starts.start
         try:
-            if crc32(data) == checksum:
-                return decode_entry(data.decode())
-        except (ValueError, RecursionError):
-            pass
-        return self._gap("a spooled record was damaged", offset, offset + len(data))
+            with open(self._location, "rb", buffering=0) as file:
+                data = os.pread(file.fileno(), min(starts.stop + _SLACK, whole) - first, first)
+                frames, offset, last = [], 0, min(len(starts) - 1, len(data) - FRAME.size)
+                while offset <= last:
+                    length, checksum, _ = FRAME.unpack_from(data, offset)
+                    begins, ends = offset + FRAME.size, min(offset + FRAME.size + length, whole - first)
+                    frame = data[begins:ends]
+                    if ends > len(data):
+                        frame = os.pread(file.fileno(), ends - begins, first + begins)
+                    frames.append((frame, checksum, first + offset))
+                    offset = ends
+        except FileNotFoundError:
+            return [self._gap("a spool file was deleted before it was read", first, whole)], whole
+        if starts and not frames:
+            return [self._gap("a spool file was cut short before it was read", first, whole)], whole
+        return self._decoded(frames), first + offset
+
+    def _decoded(self, frames: list[tuple[bytes, int, int]]) -> list[Entry]:
+        entries: list[Entry] = []
+        salts = os.urandom(SALT_BYTES * len(frames)).hex(" ", SALT_BYTES).split()
+        for (data, checksum, offset), salt in zip(frames, salts, strict=True):
+            try:
+                if crc32(data) == checksum:
+                    entries.append(drafted(decode_entry(data.decode()), salt))
+                    continue
+            except (ValueError, RecursionError):
+                pass
+            if data[:1] != _BLANK:
+                entries.append(self._gap("a spooled record was damaged", offset, offset + len(data)))
+        return entries
 
     def _gap(self, cause: str, start: int, end: int) -> Entry:
         # The id is fixed by the place, so that reading the segment again adds no second gap.

@@ -52,6 +52,23 @@ class Frontier:
         self.size += 1
         return completed
 
+    def extend(self, leaves: Sequence[bytes], lowest: int = 1) -> list[Node]:
+        """Like `append` for each, but a level at a time. Returns only the nodes from level `lowest` up."""
+        completed: list[Node] = []
+        row, level, index, peaks = list(leaves), 0, self.size, []
+        while row:
+            if index & 1:
+                row.insert(0, self._peaks.pop())
+            if len(row) & 1:
+                peaks.append(row.pop())
+            pairs = iter(row)
+            row, level, index = [*map(parent_hash, pairs, pairs)], level + 1, index >> 1
+            if level >= lowest:
+                completed += [(level, position, node) for position, node in enumerate(row, index)]
+        self._peaks += reversed(peaks)
+        self.size += len(leaves)
+        return completed
+
     def root(self) -> bytes:
         if not self._peaks:
             return EMPTY_ROOT

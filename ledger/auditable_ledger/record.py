@@ -5,15 +5,19 @@ it, of which the body holds only a salted digest. Anything that a user could
 need erased belongs in the payload.
 """
 
+from collections.abc import Iterable
 from hashlib import sha256
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from .merkle import leaf_hash
+
 FORMAT_VERSION = 1
 ABSENT = Raw(b"")
 RECORD_BYTES = 64 << 20
+SALT_BYTES = 16
 NUL_SHOWN = "\N{SYMBOL FOR NULL}"  # what PostgreSQL's derived tables have for a zero byte
 # A verifier acts on these, so no client may write them.
 OWN_KINDS = frozenset({"ledger", "rotation", "erasure", "aftermath", "fleet"})
@@ -207,23 +211,29 @@ decode_detail = msgspec.json.Decoder(Detail).decode
 decode_states = msgspec.json.Decoder(dict[str, dict[str, Value]]).decode
 
 
-def payload_of(entry: Entry, salt: str) -> Payload | None:
-    if entry.detail is None and not (entry.args or entry.result or entry.states):
-        return None
-    return Payload(
-        salt,
-        "{}" if entry.detail is None else encode(entry.detail).decode(),
-        str(entry.args, "utf-8") or None,
-        str(entry.result, "utf-8") or None,
-        str(entry.states, "utf-8") or None,
-    )
+class Draft(Entry, kw_only=True):
+    """An entry with all the work done that does not depend on its place in the chain."""
+
+    payload: Payload | None
+    # The stored body from its payload's digest on.
+    ending: str
 
 
-def stored_body(body: Body, seq: int, prev_digest: str | None, payload: Payload | None) -> bytes:
-    previous = f'"{prev_digest}"' if prev_digest else "null"
-    digest = f'"{payload.digest()}"' if payload else "null"
-    head = f'{{"v":{FORMAT_VERSION},"seq":{seq},"prev_digest":{previous},"payload":{digest},'
-    return head.encode() + encode(body)[1:]
+def drafted(entry: Entry, salt: str, body: Body | None = None) -> Draft:
+    """With `body` in place of the entry's own. Raises ValueError if a value is not UTF-8."""
+    body, detail, args, result, states = body or entry.body, entry.detail, entry.args, entry.result, entry.states
+    if detail is None and not (args or result or states):
+        payload, ending = None, f'"payload":null,{encode(body).decode()[1:]}'
+    else:
+        payload = Payload(
+            salt,
+            "{}" if detail is None else encode(detail).decode(),
+            str(args, "utf-8") if args else None,
+            str(result, "utf-8") if result else None,
+            str(states, "utf-8") if states else None,
+        )
+        ending = f'"payload":"{payload.digest()}",{encode(body).decode()[1:]}'
+    return Draft(body, detail, args, result, states, payload=payload, ending=ending)
 
 
 class Record(Struct):
@@ -236,3 +246,18 @@ class Record(Struct):
     body: Body
     detail: Detail | None
     payload: Payload | None
+
+
+def chained(drafts: Iterable[Draft], size: int, last_id: str | None) -> tuple[list[Record], list[bytes]]:
+    """The records that follow a chain of this size, and their leaf hashes."""
+    records, leaves = [], []
+    opening = f'{{"v":{FORMAT_VERSION},"seq":'
+    for seq, draft in enumerate(drafts, size):
+        if last_id:
+            text = f'{opening}{seq},"prev_digest":"{last_id}",{draft.ending}'
+        else:
+            text = f'{opening}{seq},"prev_digest":null,{draft.ending}'
+        leaves.append(leaf := leaf_hash(text.encode()))
+        records.append(record := Record(seq, leaf.hex(), last_id, text, draft.body, draft.detail, draft.payload))
+        last_id = record.record_id
+    return records, leaves

@@ -6,11 +6,13 @@ it is on disk. Spools drain in large batches, or in small ones while gates are a
 
 import contextlib
 import fcntl
+import gc
 import os
 import selectors
 import socket
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,6 +87,9 @@ class Server:
             if not self._take_lock(patience):
                 return False
             stack.callback(self._service.close)
+            if self._mode == "sidecar":  # the process is its own
+                _tune_process()
+                self._service.helper = stack.enter_context(ThreadPoolExecutor(1))
             leases_of(self._directory).is_free("")  # makes the file, which another user's client could not
             self._selector = stack.enter_context(selectors.DefaultSelector())
             stack.callback(self._hang_up)
@@ -338,6 +343,12 @@ class Server:
         if self._directory.schedule.exists() and (note := self._service.note()):
             self._publisher.offer(note)
         self._service.finish_erasure()
+
+
+def _tune_process() -> None:
+    gc.freeze()
+    gc.set_threshold(50_000)  # a batch makes thousands of objects, and no cycles
+    bytes(16 << 20)  # once it has freed a block this large, glibc keeps smaller ones instead of faulting them in again
 
 
 def _service_for(directory: Directory) -> Service[Any]:

@@ -5,9 +5,8 @@ import contextlib
 import logging
 import sqlite3
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
 from typing import Generic, TypeVar
-
-from msgspec.structs import replace
 
 from . import clock, protocol
 from .directory import Directory
@@ -38,6 +37,8 @@ class Service(abc.ABC, Generic[W]):
         self._drain_problem: str | None = None
         self.lacks_key = False
         self._writer: W | None = None
+        # A thread that decodes the next batch while this one goes to the disk.
+        self.helper: Executor | None = None
 
     @abc.abstractmethod
     def _open(self) -> W: ...
@@ -105,13 +106,19 @@ class Service(abc.ABC, Generic[W]):
         """Commit about `limit` bytes of spooled records, shared among the processes that wrote the targets."""
         targets = oldest_of_each_process(targets)
         entries: list[Entry] = []
-        ends = {}
+        ends, share = {}, max(limit // len(targets), 1) if targets else 0
         for segment, end in targets.items():
-            found, ends[segment] = segment.read(min(max(limit // len(targets), 1), end - segment.done))
+            found, ends[segment] = segment.read(min(share, end - segment.done))
             entries += found
+
+        def read_ahead() -> None:
+            if self.helper and limit == self.large_batch:
+                for segment, start in ends.items():
+                    segment.read_ahead(self.helper, range(start, min(start + share, targets[segment])))
+
         try:
             with self._writing() as writer:
-                refused = writer.commit(entries)
+                refused = writer.commit(entries, meanwhile=read_ahead)
                 if refused:
                     writer.commit([late for entry in entries if (late := _unplaced(writer, entry, refused))])
         finally:
@@ -244,4 +251,5 @@ def _unplaced(writer: Writer, entry: Entry, refused: dict[str, LedgerError]) -> 
     if now and body.step and (change.status in (now.status, "in_doubt") or (change.status, now.status) in _FOLLOWED_BY):
         return replace(entry, body=Body("step", body.id, body.at, body.run, step=body.step))
     facts = {"cause": f"an outcome came too late: {refused[body.id]}", "reported": change.status}
-    return replace(entry, body=Body("gap", body.id, body.at, body.run, facts=facts))
+    gap = Body("gap", body.id, body.at, body.run, facts=facts)
+    return Entry(gap, entry.detail, entry.args, entry.result, entry.states)

@@ -7,7 +7,7 @@ checkpoint, or with the one kept outside it. That would launder a rewrite.
 import abc
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -17,10 +17,10 @@ from .directory import Directory
 from .errors import Conflict, LedgerError, Unavailable
 from .keys import DigestKey
 from .lineage import Lineage
-from .merkle import Frontier, Node, leaf_hash
-from .record import OWN_KINDS, Body, Change, Entry, Record, payload_of, stored_body
+from .merkle import Frontier
+from .record import OWN_KINDS, SALT_BYTES, Body, Change, Draft, Entry, chained, drafted
 from .stores import questions, schema
-from .stores.base import Store
+from .stores.base import LOWEST_STORED_LEVEL, Store
 
 # What the step that carried out an effect may still report, even after it was taken for dead.
 _OWN_REPORTS = {
@@ -87,14 +87,19 @@ class Writer(abc.ABC):
                     return
             self.require_sound()
 
-    def commit(self, entries: Sequence[Entry], *, own: bool = False) -> dict[str, LedgerError]:
+    def commit(
+        self, entries: Sequence[Entry], *, own: bool = False, meanwhile: Callable[[], None] | None = None
+    ) -> dict[str, LedgerError]:
         """Write the entries in one transaction, each at most once. On return they are on disk and signed.
 
         Returns the ids of those that were not admitted, with the reasons.
+        `meanwhile` is called when only the wait for the disk remains.
         """
         with self.locked():
             pending = self.stage(entries, self.frontier.copy(), self.last_id, own=own)
             faults.point("ledger.before_commit")
+            if meanwhile:
+                meanwhile()
         faults.point("ledger.after_commit")
         self.adopt(pending)
         return pending.refused
@@ -113,8 +118,7 @@ class Writer(abc.ABC):
         batch = Batch(self.store, frontier, last_id)
         size = frontier.size
         known = self.store.known_ids([entry.body.id for entry in entries])
-        salts = os.urandom(16 * len(entries)).hex()
-        for index, entry in enumerate(entries):
+        for entry in entries:
             body = entry.body
             if body.id in known:
                 continue
@@ -131,7 +135,9 @@ class Writer(abc.ABC):
                     batch.refused[body.id] = Unavailable(fence)
                     continue
             known.add(body.id)
-            batch.add(body, entry, salts[index * 32 : index * 32 + 32])
+            if not isinstance(entry, Draft) or body is not entry.body:
+                entry = drafted(entry, os.urandom(SALT_BYTES).hex(), body)
+            batch.drafts.append(entry)
         batch.write()
         if frontier.size > size:
             batch.note = self.signer.checkpoint(frontier.size, frontier.root())
@@ -198,20 +204,11 @@ class Batch:
         self.last_id = last_id
         self.note = ""
         self.refused: dict[str, LedgerError] = {}
+        self.drafts: list[Draft] = []
         self._store = store
-        self._records: list[Record] = []
-        self._nodes: list[Node] = []
-
-    def add(self, body: Body, entry: Entry, salt: str) -> None:
-        seq, payload = self.frontier.size, payload_of(entry, salt)
-        data = stored_body(body, seq, self.last_id, payload)
-        leaf = leaf_hash(data)
-        record = Record(seq, leaf.hex(), self.last_id, data.decode(), body, entry.detail, payload)
-        self._records.append(record)
-        self._nodes += self.frontier.append(leaf)
-        self.last_id = record.record_id
 
     def write(self) -> None:
-        if self._records:
-            self._store.append(self._records, self._nodes)
-            self._records, self._nodes = [], []
+        if self.drafts:
+            records, leaves = chained(self.drafts, self.frontier.size, self.last_id)
+            self._store.append(records, self.frontier.extend(leaves, LOWEST_STORED_LEVEL))
+            self.drafts, self.last_id = [], records[-1].record_id

@@ -3,6 +3,8 @@
 from . import schema
 
 _RARE_IN_2 = "kind IN ('rotation', 'erasure')"
+_HELD_IN_2 = "status IN ('pending_review', 'approved', 'rejected')"
+_WAITING_IN_2 = "status IN ('running', 'in_doubt', 'compensating', 'compensation_failed', 'approved')"
 
 # For each version, the definitions that the next one changed. None: it had no such thing.
 DIFFERENCES: dict[int, dict[str, str | None]] = {
@@ -23,7 +25,14 @@ WHERE r.mode = 'read' AND NOT EXISTS (
     SELECT 1 FROM edges WHERE step_id = r.step_id AND depends_on = w.step_id AND resource = r.resource
 )""",
     },
-    2: {"rare_records": f"CREATE INDEX rare_records ON records (kind) WHERE {_RARE_IN_2}"},
+    2: {
+        "rare_records": f"CREATE INDEX rare_records ON records (kind) WHERE {_RARE_IN_2}",
+        "held": f"CREATE INDEX held ON actions (args_digest) WHERE {_HELD_IN_2}",
+        "waiting": f"CREATE INDEX waiting ON actions (status) WHERE {_WAITING_IN_2}",
+        "refused": None,
+        "reversed": None,
+        "failed_steps": None,
+    },
 }
 
 

@@ -38,7 +38,7 @@ _STEP = "(step_id) DO UPDATE SET " + ", ".join(
 
 
 def project(store: Store, records: Sequence[Record], nodes: Iterable[Node]) -> None:
-    runs: list[Row] = []
+    runs: dict[str, Row] = {}
     steps: list[Row] = []
     members: list[Row] = []
     for record in records:
@@ -48,15 +48,19 @@ def project(store: Store, records: Sequence[Record], nodes: Iterable[Node]) -> N
             if step is None or step.id != body.id or step.name is None:
                 members.append((run, seq))
             if step is None or step.name is not None:
-                runs.append((run, body.agent, (step and step.started_at) or body.at, seq))
+                started_at = (step and step.started_at) or body.at
+                if (seen := runs.get(run)) is None:
+                    runs[run] = run, body.agent, started_at, seq
+                elif started_at < seen[2] or (seen[1] is None and body.agent is not None):  # as `_RUN` does
+                    runs[run] = run, body.agent if seen[1] is None else seen[1], min(started_at, seen[2]), seen[3]
         if step is not None:
             ended_at, end_seq = (None, None) if step.status == "running" else (body.at, seq)
             what = step.id, run, step.parent, step.kind, step.name, body.agent, step.model, step.status
-            steps.append((*what, step.started_at, ended_at, step.action, seq, end_seq))
+            steps.append(what + (step.started_at, ended_at, step.action, seq, end_seq))  # noqa: RUF005
     store.insert("client_ids", [(r.body.id, r.seq) for r in records], _IGNORE)
     store.insert("tree", [node for node in nodes if node[0] >= LOWEST_STORED_LEVEL])
     store.insert("run_records", members)
-    store.insert("runs", runs, _RUN)
+    store.insert("runs", [*runs.values()], _RUN)
     store.insert("step_rows", steps, _STEP)
     project_payloads(store, records)
 
@@ -66,7 +70,10 @@ def project_payloads(store: Store, records: Sequence[Record]) -> None:
     touches: list[Row] = []
     edges: list[Row] = []
     for record in records:
-        seq, body, detail = record.seq, record.body, record.detail or _NO_DETAIL
+        body = record.body
+        if record.detail is None and body.action is None and body.kind != "aftermath":
+            continue
+        seq, detail = record.seq, record.detail or _NO_DETAIL
         for t in detail.touches:
             touches.append((t.step, body.run, t.resource, t.mode, t.grade, t.at, t.scope, seq))
         for e in detail.edges:

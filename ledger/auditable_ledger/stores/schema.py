@@ -45,9 +45,19 @@ DERIVED_ORDER = {
     "tree": "level, position",
 }
 
-HELD = "status IN ('pending_review', 'approved', 'rejected')"
-WAITING = "status IN ('running', 'in_doubt', 'compensating', 'compensation_failed', 'approved')"
-RARE = "kind IN ('rotation', 'erasure', 'fleet')"
+
+def _one_of(column: str, *values: str) -> str:
+    """For IN with over two values SQLite builds a temporary table, at every write that an index has to consider."""
+    return "(" + " OR ".join(f"{column} = '{value}'" for value in values) + ")"
+
+
+# The conditions of partial indexes. A query must repeat one to use its index.
+HELD = _one_of("status", "pending_review", "approved", "rejected")
+WAITING = _one_of("status", "running", "in_doubt", "compensating", "compensation_failed", "approved")
+RARE = _one_of("kind", "rotation", "erasure", "fleet")
+REFUSED = _one_of("status", "blocked", "rejected")
+REVERSED = _one_of("status", "compensating", "compensated", "compensation_failed")
+FAILED = _one_of("status", "error", "interrupted")
 # The tables that an erasure can change.
 FROM_PAYLOADS = "touches", "edges", "actions", "reviews", "quarantines", "entangled"
 
@@ -171,6 +181,7 @@ TABLES = {
 INDEXES = {
     "rare_records": f"CREATE INDEX rare_records ON records (kind) WHERE {RARE}",
     "steps_by_run": "CREATE INDEX steps_by_run ON step_rows (run_id)",
+    "failed_steps": f"CREATE INDEX failed_steps ON step_rows (run_id) WHERE {FAILED}",
     "decisions": "CREATE INDEX decisions ON step_rows (run_id, started_at) WHERE kind = 'decision'",
     "touches_by_resource": "CREATE INDEX touches_by_resource ON touches (resource, mode, at)",
     "snapshots": "CREATE INDEX snapshots ON touches (run_id, resource, grade, at) WHERE scope IS NOT NULL",
@@ -178,6 +189,8 @@ INDEXES = {
     "keys": "CREATE INDEX keys ON actions (key_digest) WHERE key_digest IS NOT NULL",
     "held": f"CREATE INDEX held ON actions (args_digest) WHERE {HELD}",
     "waiting": f"CREATE INDEX waiting ON actions (status) WHERE {WAITING}",
+    "refused": f"CREATE INDEX refused ON actions (run_id) WHERE {REFUSED}",
+    "reversed": f"CREATE INDEX reversed ON actions (run_id) WHERE {REVERSED}",
     "watched": "CREATE INDEX watched ON actions (watch_until) WHERE watch_until IS NOT NULL",
     "in_force": "CREATE INDEX in_force ON quarantines (resource) WHERE released_at IS NULL",
     "reviews_by_action": "CREATE INDEX reviews_by_action ON reviews (action_id)",

@@ -5,10 +5,12 @@ with `mode=ro`: before 3.51.3, SQLite can corrupt a WAL database otherwise.
 """
 
 import contextlib
+import functools
 import os
 import sqlite3
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -18,7 +20,6 @@ from ..merkle import Node
 from ..record import Record, encode
 from . import history, schema
 from .base import Row, Store
-from .dialect import insertion
 from .projection import project, project_payloads
 
 OLDEST_SQLITE = (3, 32)
@@ -31,6 +32,14 @@ _WRITER_PRAGMAS = (
     "wal_autocheckpoint = 4000",
     "journal_size_limit = 67108864",
 )
+_ROWS_A_STATEMENT = 64, 8, 1
+
+
+@functools.cache
+def _insertion(table: str, width: int, on_conflict: str, count: int) -> str:
+    """OR FAIL spares SQLite a journal to undo the one statement with: any failure rolls back the whole transaction."""
+    rows = ", ".join([f"({', '.join('?' * width)})"] * count)
+    return f"INSERT OR FAIL INTO {table} VALUES {rows}{on_conflict and ' ON CONFLICT '}{on_conflict}"
 
 
 def connect_readonly(directory: Directory) -> sqlite3.Connection:
@@ -152,9 +161,16 @@ class SqliteStore(Store):
 
     def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
         if len(rows) == 1:
-            self.db.execute(insertion(table, len(rows[0]), on_conflict), rows[0])
+            self.db.execute(_insertion(table, len(rows[0]), on_conflict, 1), rows[0])
         elif rows:
-            self.db.executemany(insertion(table, len(rows[0]), on_conflict), rows)
+            # Many rows to a statement, which then opens its tables and indexes once.
+            width, values, start = len(rows[0]), [*chain.from_iterable(rows)], 0
+            for count in _ROWS_A_STATEMENT:
+                step = count * width
+                if starts := range(start, len(values) - step + 1, step):
+                    sql = _insertion(table, width, on_conflict, count)
+                    self.db.executemany(sql, [values[first : first + step] for first in starts])
+                    start += step * len(starts)
 
     def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
         project(self, records, nodes)
