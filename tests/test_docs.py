@@ -34,6 +34,7 @@ OTHER_BLOCKS = {
     "airline.md": ["sh"],
     "console.md": ["sh"],
     "export.md": ["sh"],
+    "fleet.md": ["sh"],  # installing, and an address
     "format.md": ["text"],  # a diagram of a checkpoint, which outside_verifier.py follows
     "ledger.md": ["sh"],  # needs root: ledger/test_other_user.py makes the same set-up
     "mcp.md": ["json", "toml"],  # the TOML gates a payment in mcp/test_proxy_gates.py

@@ -46,12 +46,15 @@ class FleetWriter(Writer):
             if not self.store.head()[0]:
                 self._found()
             self.reload()
-            self._take_digest_key()
+            secret = self._take_digest_key()
             self.leases = LeaseRows(self.store, self._host.id, self.digest_key)
             if self.damage is None:
                 self._join()
                 if self._note != directory.read_checkpoint():  # a resend may be about to be acknowledged
                     self.keep_outside(self._note)
+            # For this host's agents, which need not reach the database.
+            if not directory.digest_key.exists() or directory.digest_key.read_bytes().strip() != secret:
+                directory.publish(directory.digest_key, secret + b"\n", directory.mode(), replace=True)
             self.leases.check_in(host_name(), self.signer.key)
         except BaseException:
             self.close()
@@ -131,7 +134,7 @@ class FleetWriter(Writer):
         note, flagged, version, last_id, size = self.store.db.execute(_HEAD).fetchone() or (None,) * 5
         if version != self.store.version():
             raise Unavailable(f"the schema in {self.directory.shown} has changed. Upgrade auditable-sdk here.")
-        if not self._fault and (note, last_id) != (self._note, self.last_id):
+        if not self._fault and (note, size, last_id) != (self._note, self.frontier.size, self.last_id):
             try:
                 self._fault = self._follow(note or "", size or 0, last_id)
             except (BadNote, Damaged, VerificationError) as error:
@@ -186,14 +189,12 @@ class FleetWriter(Writer):
                 "another key, and run `auditable ledger stop`."
             )
 
-    def _take_digest_key(self) -> None:
+    def _take_digest_key(self) -> bytes:
         secret = str(self.store.value("SELECT digest_key FROM ledger_secret")).encode()
         self.digest_key, first = DigestKey(secret), self.store.first_body()
         if not first or (first.facts or {}).get("digest_key") != self.digest_key.fingerprint:
             raise Unavailable(f"the digest key in {self.directory.shown} is not the ledger's. Restore a backup.")
-        path = self.directory.digest_key  # for this host's agents, which need not reach the database
-        if not path.exists() or path.read_bytes().strip() != secret:
-            self.directory.publish(path, secret + b"\n", self.directory.mode(), replace=True)
+        return secret
 
     def _join(self) -> None:
         if self._key.next() or self.owed():

@@ -1,0 +1,72 @@
+"""Which `fleet` records a verifier accepts, and which keys they let sign."""
+
+import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from auditable_ledger.checkpoint import BadNote, Signer
+from auditable_ledger.errors import VerificationError
+from auditable_ledger.lineage import Lineage, endorsement_of, fleet_facts
+from auditable_ledger.record import StoredBody
+
+FIRST, HOST, STRANGER = (Signer("auditable/test", Ed25519PrivateKey.generate()) for _ in range(3))
+
+
+def record(seq, kind, facts):
+    return StoredBody(kind, "id", "at", facts=facts, v=1, seq=seq, prev_digest=f"before {seq}", payload=None)
+
+
+def lineage(*statements):
+    made = Lineage(FIRST.key)
+    for seq, (signer, event, subject) in enumerate(statements, 1):
+        made.extend([record(seq, "fleet", fleet_facts(signer, event, subject.key, f"before {seq}"))])
+    return made
+
+
+def signs(lineage, signer, size):
+    try:
+        return lineage.open(signer.checkpoint(size, bytes(32))).size == size
+    except BadNote:
+        return False
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        [(HOST, "join", HOST)],  # a lone ledger is closed
+        [(HOST, "open", HOST)],
+        [(HOST, "admit", HOST)],
+        [(FIRST, "open", FIRST), (FIRST, "join", HOST)],
+        [(FIRST, "open", FIRST), (FIRST, "close", FIRST), (HOST, "join", HOST)],
+        [(FIRST, "close", FIRST), (FIRST, "open", FIRST)],
+        [(FIRST, "admit", HOST), (STRANGER, "join", STRANGER)],
+        [(FIRST, "admit", HOST), (HOST, "admit", STRANGER)],
+        [(FIRST, "open", FIRST), (HOST, "join", HOST), (FIRST, "revoke", HOST), (HOST, "admit", STRANGER)],
+        [(FIRST, "open", FIRST), (FIRST, "revoke", HOST), (HOST, "join", HOST)],
+        [(FIRST, "promote", HOST)],
+    ],
+)
+def test_the_last_of_these_is_refused(statements):
+    lineage(*statements[:-1])
+    with pytest.raises(VerificationError) as refused:
+        lineage(*statements)
+    assert refused.value.seq == len(statements)
+
+
+def test_a_statement_cannot_be_moved_to_another_history():
+    with pytest.raises(VerificationError, match="signed something else"):
+        Lineage(FIRST.key).extend([record(1, "fleet", fleet_facts(FIRST, "open", FIRST.key, "elsewhere"))])
+
+
+def test_a_key_signs_from_its_joining_to_its_revocation():
+    found = lineage((FIRST, "admit", HOST), (HOST, "join", HOST), (HOST, "revoke", FIRST))
+    assert [size for size in range(1, 6) if signs(found, HOST, size)] == [3, 4, 5]
+    assert [size for size in range(1, 6) if signs(found, FIRST, size)] == [1, 2, 3]
+    assert not signs(found, STRANGER, 4)
+
+
+def test_a_key_vouches_only_for_a_ledger_that_it_has_signed_in():
+    forged = lineage((FIRST, "open", FIRST), (STRANGER, "join", STRANGER), (FIRST, "admit", HOST))
+    forged.require(STRANGER.key, "ledger")
+    pytest.raises(VerificationError, forged.require, HOST.key, "ledger")
+    facts = {"verifier_key": str(HOST.key), "endorsement": FIRST.sign(endorsement_of(HOST.key))}
+    pytest.raises(VerificationError, forged.extend, [record(4, "rotation", facts)])
