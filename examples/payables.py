@@ -60,6 +60,6 @@ def show_the_record() -> None:
             from dependencies d join steps o on o.step_id = d.depends_on
             where d.step_id = s.step_id and o.run_id = s.run_id
         ) as rests_on
-        from steps s where run_id = (select run_id from actions order by seq desc) order by started_at"""
+        from steps s where run_id = (select run_id from actions order by seq desc limit 1) order by started_at"""
     for row in audit.query(steps):
         print(f"{row['kind']:<10}{row['name']:<14}{row['status']:<9}{', '.join(json.loads(row['rests_on']))}".rstrip())

@@ -37,6 +37,17 @@ def pytest_addoption(parser):
     parser.addoption("--store", choices=["sqlite", "postgres"], default="sqlite", help="where test ledgers are kept")
 
 
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("store") != "postgres":
+        return
+    repeats = {item for item in items if "store" not in item.fixturenames and item.path.parent.name != "fleet"}
+    config.hook.pytest_deselected(items=[*repeats])  # they use no ledger, or make their own
+    items[:] = [item for item in items if item not in repeats]
+    for item in items:
+        if item.get_closest_marker("sqlite_only"):
+            item.add_marker(pytest.mark.skip(reason="sqlite_only: it is about SQLite's files"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # the frameworks are loaded by now, and every full collection would walk all their objects
 
@@ -111,12 +122,12 @@ def funds(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def payments(request, funds):
+def payments(request, funds, store):
     """The example's tools, on the `sidecar` ledger if the test has one."""
     request.getfixturevalue("sidecar" if "sidecar" in request.fixturenames else "ledger")
     return types.SimpleNamespace(**runpy.run_path(str(support.EXAMPLES / "payments.py")))
 
 
 @pytest.fixture(params=["sidecar", "ledger"])
-def either(request):
+def either(request, store):
     return request.getfixturevalue(request.param)

@@ -11,9 +11,12 @@ import socket
 import subprocess
 import tempfile
 import time
+import types
 from pathlib import Path
 
 import psycopg
+
+from auditable_ledger.stores.dialect import for_postgres
 
 PASSWORD = "s3cret-of-the-tests"
 
@@ -93,3 +96,17 @@ def execute(url, sql, params=None):
     with psycopg.connect(url, autocommit=True) as db:
         cursor = db.execute(sql, params)
         return cursor.fetchall() if cursor.description else None
+
+
+@contextlib.contextmanager
+def intruder(url):
+    """A connection that takes `?` for a parameter, as SQLite's does."""
+    with psycopg.connect(url, autocommit=True, cursor_factory=psycopg.RawCursor) as db:
+        yield types.SimpleNamespace(execute=lambda sql, params=None: db.execute(for_postgres(sql), params))
+
+
+def all_rows(url):
+    with psycopg.connect(url, autocommit=True) as db:
+        tables = db.execute("select tablename from pg_tables where schemaname = current_schema()").fetchall()
+        rows = [row for (table,) in tables for row in db.execute(f"select * from {table}")]
+    return "\n".join(str(value) for row in rows for value in row)

@@ -150,12 +150,29 @@ def wait_until(condition):
 @contextlib.contextmanager
 def database(ledger):
     """A connection of the kind that the ledger forbids: a second one that can write."""
-    with contextlib.closing(sqlite3.connect(ledger.dir / "ledger.db", isolation_level=None)) as db:
-        yield db
+    if url := fleet_url():
+        import postgres
+
+        with postgres.intruder(url) as db:
+            yield db
+    else:
+        with contextlib.closing(sqlite3.connect(ledger.dir / "ledger.db", isolation_level=None)) as db:
+            yield db
+
+
+def fleet_url():
+    """Where this test's ledger is, if it is in PostgreSQL."""
+    return url if (url := os.environ.get("AUDITABLE_STORE", "")).startswith("postgres") else None
 
 
 def all_bytes(directory):
-    return b"".join(path.read_bytes() for path in directory.rglob("*") if path.is_file() and path.name != "leases")
+    """And, in a fleet, every row of every table."""
+    found = b"".join(path.read_bytes() for path in directory.rglob("*") if path.is_file() and path.name != "leases")
+    if url := fleet_url():
+        import postgres
+
+        found += postgres.all_rows(url).encode()
+    return found
 
 
 @audit.tool

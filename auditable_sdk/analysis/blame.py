@@ -38,7 +38,7 @@ def blame(query: Query, resource: str, since: str = "", until: str = _END, *, in
     """`since` and `until` bound the reads of the resource, not what followed. A final `*` matches any ending."""
     reads = query(
         """SELECT step_id, resource FROM touches
-        WHERE resource BETWEEN ? AND ? AND mode = 'read' AND at >= ? AND at < ? ORDER BY at""",
+        WHERE resource BETWEEN ? AND ? AND mode = 'read' AND at >= ? AND at < ? ORDER BY at, resource, step_id""",
         [*name_range(resource), since, until],
     )
     graph = _Graph(query, inferred)
@@ -82,7 +82,7 @@ class _Graph:
             self._inferred_from[step["run_id"]] = started_at
             # A model decides with its run's earlier results before it, so a decision always counts.
             sql = """SELECT step_id FROM step_rows WHERE run_id = ? AND started_at > ? AND started_at <= ?
-                AND (? OR kind = 'decision')"""
+                AND (? = 1 OR kind = 'decision') ORDER BY step_id"""
             for row in self._query(sql, [step["run_id"], started_at, covered, self._inferred]):
                 yield row["step_id"], "came later in the same run (inferred)"
 
@@ -102,7 +102,7 @@ WHERE w.step_id = :step AND w.mode = 'write' AND r.resource = w.resource AND r.m
         SELECT at FROM touches AS n WHERE resource = w.resource AND mode = 'write' AND at > w.at
             AND scope IS NOT 'merge'
             AND (SELECT status FROM step_rows WHERE step_id = n.step_id) = 'ok' ORDER BY at LIMIT 1
-    ), :end)"""
+    ), :end) ORDER BY w.resource, w.at, r.at, r.step_id"""
 
 _LINKS = """SELECT e.depends_on AS earlier, e.step_id AS later,
     iif(e.resource = '', 'followed from it', 'rested on its read of ' || e.resource) AS how

@@ -119,7 +119,8 @@ def _recorded(run_id: str) -> RunReport:
     directory = settings.client().directory
     with reader.reading(directory if directory.has_tables() else None) as query:
         if version(query, run_id) is None:
-            raise LookupError(f"the ledger in {directory} has no run called {run_id!r}. `auditable runs` lists them.")
+            ledger = directory.shown
+            raise LookupError(f"the ledger in {ledger} has no run called {run_id!r}. `auditable runs` lists them.")
         recorded = RecordedRun(query, run_id)
         report = _report(recorded.trace, "ledger", graph_of(recorded.trace), recorded.findings())
     notes = []

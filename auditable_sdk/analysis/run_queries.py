@@ -1,7 +1,14 @@
-"""The SQL that reads one run. Each query starts from the run, so its cost does not grow with the ledger."""
+"""The SQL that lists runs, and that reads one. The latter starts from the run, so a large ledger costs no more."""
+
+# The newest ?2 runs, or all for -1; of the agent ?1, unless that is null.
+LISTING = """SELECT run_id, agent, started_at,
+    (SELECT count(*) FROM step_rows AS s WHERE s.run_id = r.run_id) AS steps,
+    (SELECT count(*) FROM actions AS a WHERE a.run_id = r.run_id) AS actions
+FROM (SELECT * FROM runs WHERE ?1 IS NULL OR agent = ?1 ORDER BY started_at DESC, seq DESC LIMIT ?2) AS r
+ORDER BY started_at DESC, seq DESC"""
 
 VERSION = """SELECT
-    (SELECT count(*) || ' ' || max(max(seq, coalesce(end_seq, 0))) FROM step_rows WHERE run_id = :run) AS steps,
+    (SELECT count(*) || ' ' || max(iif(end_seq > seq, end_seq, seq)) FROM step_rows WHERE run_id = :run) AS steps,
     (SELECT count(*) FROM step_rows AS s CROSS JOIN touches USING (step_id) WHERE s.run_id = :run) AS touches,
     (SELECT count(*) FROM step_rows AS s CROSS JOIN edges USING (step_id) WHERE s.run_id = :run) AS edges,
     (SELECT sum(rev) FROM actions WHERE run_id = :run) AS changes
@@ -20,7 +27,8 @@ WHERE run_id = :run AND kind <> 'audit' AND NOT EXISTS (SELECT 1 FROM payloads W
     AND (SELECT json_extract(body, '$.payload') FROM records WHERE seq = s.seq) IS NOT NULL"""
 
 EDGES = """SELECT e.step_id, e.depends_on, e.resource, e.grade
-FROM step_rows AS s CROSS JOIN edges AS e USING (step_id) WHERE s.run_id = :run"""
+FROM step_rows AS s CROSS JOIN edges AS e USING (step_id) WHERE s.run_id = :run
+ORDER BY s.step_id, e.depends_on, e.resource"""
 
 # `writer` is as in the `dependencies` view, which SQLite would work out for the whole ledger.
 TOUCHES = """SELECT t.step_id, t.run_id, t.resource, t.mode, t.grade, t.at,
@@ -30,9 +38,9 @@ LEFT JOIN touches AS w ON w.resource = t.resource AND w.mode = 'write' AND w.ste
     SELECT at FROM touches
     WHERE t.mode = 'read' AND resource = t.resource AND mode = 'write' AND at < t.at AND step_id <> t.step_id
     ORDER BY at DESC LIMIT 1
-) WHERE s.run_id = :run"""
+) WHERE s.run_id = :run ORDER BY s.step_id, t.resource, t.mode, t.at"""
 
-HISTORY = "SELECT step_id, mode, at, scope FROM touches WHERE resource = ? ORDER BY at, mode"
+HISTORY = "SELECT step_id, mode, at, scope FROM touches WHERE resource = ? ORDER BY at, mode, step_id"
 
 OTHER = "SELECT run_id, name FROM step_rows WHERE step_id = :step AND run_id IS NOT :run"
 

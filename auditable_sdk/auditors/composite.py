@@ -67,10 +67,13 @@ class Composite(Check):
     def assess_run(self, run_id: str) -> CompositeReport:
         """Assess each gated call of a run. With no auditors, combine the reports that the run recorded."""
         if not query("SELECT 1 FROM runs WHERE run_id = ?", [run_id]):
-            raise LookupError(f"there is no run {run_id!r} in {settings.client().directory}. See `auditable runs`.")
+            ledger = settings.client().directory.shown
+            raise LookupError(f"there is no run {run_id!r} in {ledger}. See `auditable runs`.")
         if not self.auditors:
             return self.combine(_recorded_reports(run_id))
-        ids = [row["action_id"] for row in query("SELECT action_id FROM actions WHERE run_id = ?", [run_id])]
+        ids = [
+            row["action_id"] for row in query("SELECT action_id FROM actions WHERE run_id = ? ORDER BY seq", [run_id])
+        ]
         with journal.reaching_ledger():
             actions = [Recorded(stored) for stored in settings.client().load(ids) if stored.intent]
         return self.combine(report for action in actions for report in self._reports(recorded_facts(action)))

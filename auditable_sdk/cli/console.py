@@ -37,7 +37,9 @@ def console(modules: tuple[str, ...], port: int, time_limit: str) -> None:
     with listener, contextlib.suppress(KeyboardInterrupt):
         served, directory = Console(listener, limit), settings.client().directory
         if not directory.holds_ledger():
-            output.echo(f"There is no ledger in {output.text(directory)} yet. To name another, use --dir.", err=True)
+            remedy = "set AUDITABLE_STORE" if directory.store else "use --dir"
+            place = output.text(directory.shown)
+            output.echo(f"There is no ledger in {place} yet. To name another, {remedy}.", err=True)
         output.echo("Whoever has this link can read the ledger and decide reviews. Ctrl-C stops it.", err=True)
         output.echo(served.link)
         with contextlib.redirect_stdout(sys.stderr):

@@ -43,7 +43,7 @@ def serve(
     from ..integrations.mcp_server import server as serving
 
     limit = parsed_time_limit(time_limit)
-    server = serving.build(serving.Toolbox(None if no_ledger else settings.client().directory.path, limit))
+    server = serving.build(serving.Toolbox(None if no_ledger else settings.client().directory, limit))
     if transport == "http":
         host = (host or os.environ.get("NINE_AUDIT_HOST", "")).strip().strip("[]") or "127.0.0.1"
         _serve_http(server, host, _port(port), hosts, origins, not no_ledger)

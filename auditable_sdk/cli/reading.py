@@ -7,6 +7,7 @@ import click
 
 from auditable_ledger import reader
 
+from ..analysis.run_queries import LISTING
 from ..capture.reading import catch_up
 from . import output
 from .common import BadInput, existing_ledger
@@ -17,8 +18,8 @@ _JSON_COLUMNS = "args", "result", "body", "detail", "states"
 
 
 def _erased(seq: str) -> str:
-    return f"""(SELECT json_extract(body, '$.payload') IS NOT NULL AND seq NOT IN (SELECT seq FROM payloads)
-        FROM records WHERE seq = {seq}) AS erased"""
+    return f"""(SELECT json_extract(body, '$.payload') IS NOT NULL AND p.seq IS NULL
+        FROM records AS e LEFT JOIN payloads AS p USING (seq) WHERE e.seq = {seq}) AS erased"""
 
 
 def _marked(row: dict[str, Any]) -> dict[str, Any]:
@@ -53,11 +54,7 @@ def runs(limit: int | None, as_json: bool) -> None:
     """List runs, newest first."""
     directory = existing_ledger().directory
     catch_up()
-    listing = """SELECT run_id, agent, started_at,
-        (SELECT count(*) FROM step_rows AS s WHERE s.run_id = r.run_id) AS steps,
-        (SELECT count(*) FROM actions AS a WHERE a.run_id = r.run_id) AS actions
-        FROM (SELECT * FROM runs ORDER BY started_at DESC LIMIT ?) AS r ORDER BY started_at DESC"""
-    output.rows(reader.rows(directory, listing, [limit or -1]), as_json, "No runs yet.")
+    output.rows(reader.rows(directory, LISTING, [None, limit or -1]), as_json, "No runs yet.")
 
 
 @click.command()
@@ -104,14 +101,15 @@ def _cell(row: dict[str, Any], column: str) -> Any:
 
 
 def _steps(where: str, value: str) -> list[dict[str, Any]]:
-    found = select(f"SELECT *, {_erased('steps.seq')} FROM steps WHERE {where} ORDER BY started_at", value)
+    sql = f"SELECT *, {_erased('steps.seq')} FROM steps WHERE {where} ORDER BY started_at NULLS FIRST, step_id"
+    found = select(sql, value)
     return [_marked(row) for row in found]
 
 
 def _links(step_id: str) -> dict[str, Any]:
     named = "SELECT d.*, (SELECT name FROM step_rows WHERE step_id = d.depends_on) AS name FROM dependencies AS d"
     return {
-        "touches": select("SELECT resource, mode, grade FROM touches WHERE step_id = ?", step_id),
+        "touches": select("SELECT resource, mode, grade FROM touches WHERE step_id = ? ORDER BY 1, 2, at", step_id),
         "dependencies": select(f"{named} WHERE d.step_id = ?", step_id),
     }
 
@@ -142,7 +140,7 @@ def _action(id: str) -> dict[str, Any] | None:
         **action,
         **_links(action["step_id"]),
         "steps": _steps("step_id IN (SELECT step_id FROM step_rows WHERE action_id = ?)", action["action_id"]),
-        "reviews": select(reviews, action["action_id"]),
+        "reviews": select(f"{reviews} ORDER BY seq", action["action_id"]),
     }
 
 

@@ -28,7 +28,7 @@ _CASE = """SELECT a.*, r.seq AS review, r.reason AS question, r.opened_at, i.seq
     i.states AS intent_states, (SELECT states FROM payloads WHERE seq = a.outcome_seq) AS outcome_states,
     (SELECT states FROM payloads WHERE seq = r.seq) AS review_states,
     (SELECT states FROM step_rows AS s JOIN payloads USING (seq)
-        WHERE s.run_id = a.run_id AND s.action_id = a.action_id AND s.kind = 'compensation' ORDER BY seq DESC
+        WHERE s.run_id = a.run_id AND s.action_id = a.action_id AND s.kind = 'compensation' ORDER BY seq DESC LIMIT 1
     ) AS reversal_states,
     (SELECT agent FROM step_rows WHERE step_id = a.step_id) AS agent,
     (SELECT basis FROM steps WHERE step_id = a.decision_id) AS basis

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-from auditable_ledger import reader
 from auditable_ledger.checkpoint import BadNote, VerifierKey
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import VerificationError
@@ -19,8 +18,7 @@ def _rows(request: Json, directory: Directory) -> Json:
     columns: list[str] = []
     rows: list[list[Any]] = []
     room, longest = request["characters"], request["cell"]
-    with reader.reading(directory if directory.has_tables() else None) as query:
-        confined.limit_memory(query)
+    with confined.reading(directory if directory.has_tables() else None, limit_memory=True) as query:
         for row in query(request["sql"], ()):
             cells = [_cell(value, longest) for value in row.values()]
             room -= sum(len(str(cell)) + 1 for cell in cells)

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from auditable_ledger import reader
+from auditable_ledger.querying import TookTooLong
 
 from ..analysis.blame import blame
 from .site import PAGE, Row, number, site_of, text
@@ -21,7 +22,7 @@ _NEXT = "SELECT resource FROM touches WHERE resource >= ? AND resource <= ? ORDE
 _LATEST = """SELECT (SELECT max(at) FROM touches WHERE resource = ?1 AND mode = 'read') AS read_at,
     (SELECT max(at) FROM touches WHERE resource = ?1 AND mode = 'write') AS written_at"""
 _HALF = f"""SELECT * FROM (SELECT * FROM touches WHERE resource = :name AND mode = '{{}}' AND at <= :at
-    AND (at, step_id, mode) < (:at, :step, :mode) ORDER BY at DESC, step_id DESC LIMIT {PAGE + 1})"""
+    AND (at, step_id, mode) < (:at, :step, :mode) ORDER BY at DESC, step_id DESC LIMIT {PAGE + 1}) AS half"""
 # An observed read that gates may rest on holds the resource's state as its record's result.
 _HISTORY = f"""SELECT t.at, t.mode, t.grade, t.step_id, t.run_id, s.name, s.kind, s.action_id,
     coalesce(a.status, s.status) AS status,
@@ -37,13 +38,14 @@ _QUARANTINES = """SELECT * FROM quarantines WHERE released_at IS NULL AND (resou
 
 def _names(query: reader.Query, prefix: str, start: str) -> Iterator[str]:
     """Hops along the index from one name to the next, however often each was touched."""
-    while found := list(query(_NEXT, [max(start, prefix), prefix + _END])):
+    sql = _NEXT
+    while found := list(query(sql, [max(start, prefix), prefix + _END])):
         name = found[0]["resource"]
         if name.startswith(_CHANNELS) and not prefix:
             start = _CHANNELS + _END + _END
         else:
             yield name
-            start = name + "\0"
+            sql, start = _NEXT.replace(">=", ">"), name
 
 
 def _resources(request: Request) -> Response:
@@ -79,25 +81,21 @@ def _day(request: Request, name: str, after: int = 0) -> str:
         raise HTTPException(400, f"In this address, {name} must be a date such as 2026-03-03.") from None
 
 
-class _OutOfTime(Exception):
-    pass
-
-
 def _rested(request: Request) -> Response:
     site, heading, start = site_of(request), _heading(request), number(request, "from", 0)
     since, until, inferred = _day(request, "since"), _day(request, "until", 1), bool(text(request, "inferred"))
     deadline = time.monotonic() + site.seconds
-    with site.reading() as query:
+    with site.reading(site.seconds) as query:
 
         def in_time(sql: str, params: reader.Params) -> Iterator[Row]:
             for row in query(sql, params):
                 if time.monotonic() > deadline:
-                    raise _OutOfTime
+                    raise TookTooLong
                 yield row
 
         try:
             found = blame(in_time, heading["name"], since, until or _END, inferred=inferred)
-        except _OutOfTime:
+        except TookTooLong:
             found = None
     actions = [step for step in found or () if step.action_id]
     ordered = [*actions, *(step for step in found or () if not step.action_id)]

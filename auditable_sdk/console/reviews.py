@@ -12,16 +12,17 @@ from ..gate import review
 from ..gate.errors import LedgerUnavailable
 from .cases import DOUBTFUL, Case, cases
 from .display import link
-from .site import LAST_SEQ, PAGE, Row, Site, StillWorking, number, site_of, text
+from .site import LAST_SEQ, PAGE, SEQS, Row, Site, StillWorking, number, site_of, text
 
 _CARDS = 10
 
 _UNASKED = f"""SELECT action_id, gate, key, status FROM actions AS a
 WHERE {DOUBTFUL}
-    AND NOT EXISTS (SELECT 1 FROM reviews WHERE action_id = a.action_id AND decision IS NULL) LIMIT {PAGE}"""
+    AND NOT EXISTS (SELECT 1 FROM reviews WHERE action_id = a.action_id AND decision IS NULL)
+ORDER BY status, seq LIMIT {PAGE}"""
 _DECIDED = f"""SELECT r.*, a.gate, a.key, a.status, a.cost FROM reviews AS r CROSS JOIN actions AS a USING (action_id)
 WHERE r.seq < ? AND decision IS NOT NULL ORDER BY r.seq DESC LIMIT {PAGE + 1}"""
-_STEPS = f"""SELECT * FROM step_rows WHERE run_id = ? AND action_id = ? ORDER BY started_at LIMIT {PAGE}"""
+_STEPS = f"""SELECT * FROM step_rows WHERE run_id = ? AND action_id = ? ORDER BY started_at NULLS FIRST LIMIT {PAGE}"""
 
 
 class _Refused(Exception):
@@ -42,7 +43,7 @@ def _queue(request: Request) -> Response:
     site, start = site_of(request), number(request, "from", 0)
     version = queue_version(site)
     waiting = [seq for seq in site.open_reviews() if seq >= start]
-    sql = "SELECT action_id FROM reviews WHERE seq IN (SELECT value FROM json_each(?)) ORDER BY seq"
+    sql = f"SELECT action_id FROM reviews WHERE seq IN ({SEQS.format('?')}) ORDER BY seq"
     shown = cases(site, [row["action_id"] for row in site.rows(sql, [json.dumps(waiting[:_CARDS])])])
     done = site.rows("SELECT action_id, gate, key, status FROM actions WHERE action_id = ?", [text(request, "done")])
     return site.render(

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from .cases import DOUBTFUL
-from .site import LAST_SEQ, PAGE, Row, Site, number, site_of, text
+from .site import LAST_SEQ, PAGE, SEQS, Row, Site, number, site_of, text
 
 STRETCH = 20_000  # records
 
@@ -22,13 +22,13 @@ def _with_action(condition: str) -> str:
 
 
 _FILTERS = {
-    "": ("All runs", "1"),
+    "": ("All runs", "true"),
     "review": (
         "Waiting for a person",
-        """runs.run_id IN (SELECT run_id FROM json_each(:open) CROSS JOIN reviews ON reviews.seq = value
-            CROSS JOIN actions USING (action_id))""",
+        f"""runs.run_id IN (SELECT run_id FROM reviews CROSS JOIN actions USING (action_id)
+            WHERE reviews.seq IN ({SEQS.format(":open")}))""",
     ),
-    "acted": ("With a gated action", _with_action("1")),
+    "acted": ("With a gated action", _with_action("true")),
     "blocked": ("Blocked or rejected", _with_action("status IN ('blocked', 'rejected')")),
     "reversed": ("Reversed", _with_action("status IN ('compensating', 'compensated', 'compensation_failed')")),
     "doubt": ("In doubt", f"runs.run_id IN (SELECT run_id FROM actions WHERE {DOUBTFUL})"),
@@ -37,8 +37,8 @@ _FILTERS = {
         "EXISTS (SELECT 1 FROM step_rows WHERE run_id = runs.run_id AND status IN ('error', 'interrupted'))",
     ),
 }
-_SEARCH = "(instr(lower(runs.run_id), lower(:q)) OR instr(lower(runs.agent), lower(:q)) OR {})".format(
-    _with_action("(instr(lower(key), lower(:q)) OR instr(lower(gate), lower(:q)) OR action_id = :q)")
+_SEARCH = "(instr(lower(runs.run_id), lower(:q)) > 0 OR instr(lower(runs.agent), lower(:q)) > 0 OR {})".format(
+    _with_action("(instr(lower(key), lower(:q)) > 0 OR instr(lower(gate), lower(:q)) > 0 OR action_id = :q)")
 )
 
 _RECENT = """SELECT runs.* FROM records AS r
@@ -46,16 +46,16 @@ CROSS JOIN runs ON runs.run_id = json_extract(r.body, '$.run') AND runs.seq = r.
 WHERE r.seq < :before AND r.seq >= :floor AND {} ORDER BY r.seq DESC LIMIT :wanted"""
 # Sorted first, so that the conditions are tried only until the page is full.
 _REST = """SELECT * FROM (SELECT * FROM runs WHERE seq < :before ORDER BY seq DESC LIMIT -1) AS runs
-WHERE {} LIMIT :wanted"""
+WHERE {} ORDER BY seq DESC LIMIT :wanted"""
 _FEW = "SELECT * FROM runs WHERE seq < :before AND {} ORDER BY seq DESC LIMIT :wanted"
 
 
 def _find(site: Site, search: str, show: str, before: int) -> list[Row]:
-    condition = f"{_FILTERS[show][1]} AND {_SEARCH if search else 1}"
+    condition = f"{_FILTERS[show][1]} AND {_SEARCH if search else 'true'}"
     params = {"q": search, "open": json.dumps(site.open_reviews()), "before": before, "wanted": PAGE + 1}
     with site.reading() as query:
-        (end,) = query("SELECT min(?, coalesce(max(seq), -1) + 1) AS seq FROM records", [before])
-        floor = end["seq"] - STRETCH
+        (end,) = query("SELECT coalesce(max(seq), -1) + 1 AS seq FROM records", ())
+        floor = min(before, end["seq"]) - STRETCH
         if show in ("review", "doubt"):  # few, and found without a walk
             rows = list(query(_FEW.format(condition), params))
         else:
@@ -65,7 +65,7 @@ def _find(site: Site, search: str, show: str, before: int) -> list[Row]:
         for row in rows:
             run = [row["run_id"]]
             (size,) = query("SELECT count(*) AS steps FROM step_rows WHERE run_id = ?", run)
-            tally = "SELECT status, count(*) AS n FROM actions WHERE run_id = ? GROUP BY 1"
+            tally = "SELECT status, count(*) AS n FROM actions WHERE run_id = ? GROUP BY 1 ORDER BY 1"
             first = "SELECT name FROM step_rows WHERE step_id = ?"  # a call outside any run gives its id to its run
             row.update(size, actions=list(query(tally, run)), calls=[step["name"] for step in query(first, run)])
     return rows

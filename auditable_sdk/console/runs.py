@@ -24,8 +24,9 @@ _MOST_LINES = 60
 _LISTED = 10
 
 _RUN = "SELECT (SELECT count(*) FROM step_rows WHERE run_id = ?1) AS steps FROM runs WHERE run_id = ?1"
-_STEP = """SELECT s.*, (SELECT json_extract(body, '$.payload') IS NOT NULL AND seq NOT IN (SELECT seq FROM payloads)
-    FROM records WHERE seq = s.seq) AS erased FROM steps AS s WHERE step_id = ? AND run_id = ?"""
+_STEP = """SELECT s.*, (SELECT json_extract(body, '$.payload') IS NOT NULL AND p.seq IS NULL
+    FROM records AS r LEFT JOIN payloads AS p USING (seq) WHERE r.seq = s.seq) AS erased
+FROM steps AS s WHERE step_id = ? AND run_id = ?"""
 _TOUCHES = "SELECT DISTINCT resource, mode, grade FROM touches WHERE step_id = ? ORDER BY mode, resource"
 _TIMES = "SELECT step_id, started_at, ended_at FROM step_rows WHERE run_id = ?"
 

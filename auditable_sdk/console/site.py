@@ -24,6 +24,7 @@ Row = dict[str, Any]
 
 PAGE = 50
 LAST_SEQ = 2**62
+SEQS = "SELECT CAST(value AS BIGINT) FROM json_each({})"  # those in a parameter, which is a JSON list
 _QUESTIONS_AT_ONCE = 3
 
 
@@ -42,8 +43,8 @@ class Site:
         self._seen: Row = {"seq": -1, "record_id": None}
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[reader.Query]:
-        with reader.reading(self.directory if self.directory.has_tables() else None) as query:
+    def reading(self, seconds: float | None = None) -> Iterator[reader.Query]:
+        with reader.reading(self.directory if self.directory.has_tables() else None, seconds) as query:
             yield query
 
     def rows(self, sql: str, params: reader.Params = ()) -> list[Row]:
@@ -62,7 +63,7 @@ class Site:
                 self._open, self._seen = [], {"seq": -1, "record_id": None}  # it is new, or was restored
             last = list(query("SELECT seq, record_id FROM records ORDER BY seq DESC LIMIT 1", ()))
             found = query(
-                """SELECT seq FROM reviews WHERE seq IN (SELECT value FROM json_each(?)) AND decision IS NULL
+                f"""SELECT seq FROM reviews WHERE seq IN ({SEQS.format("?")}) AND decision IS NULL
                 UNION SELECT seq FROM reviews WHERE seq > ? AND decision IS NULL ORDER BY 1""",
                 [json.dumps(self._open), self._seen["seq"]],
             )
@@ -83,13 +84,13 @@ class Site:
     async def ask(self, request: Row, seconds: float | None = None) -> Row:
         """See `questions.py`. Raises ValueError, with a message for the person."""
         async with self._queries if "sql" in request else self._checks:
-            return await confined.ask(f"{__package__}.questions", request, self.directory.path, seconds or self.seconds)
+            return await confined.ask(f"{__package__}.questions", request, self.directory, seconds or self.seconds)
 
     def render(self, template: str, status: int = 200, *, waiting: int | None = None, **values: Any) -> HTMLResponse:
         shared = {
             "csrf": self.keys.form,
             "root": f"/{self.keys.place}/",
-            "directory": str(self.directory),
+            "directory": self.directory.shown,
             "has_ledger": self.directory.has_tables(),
             "waiting": len(self.open_reviews()) if waiting is None else waiting,
         }

@@ -7,6 +7,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from auditable_ledger import reader
+
 from ..report.export.rows import csv_lines
 from .site import Row, Site, site_of, text
 
@@ -37,7 +39,7 @@ _TABLES = "actions", "reviews", "runs", "steps", "touches", "dependencies", "qua
 
 
 def _page(site: Site, sql: str, found: Row | None = None, error: str | None = None) -> Response:
-    with site.reading() as query:
+    with reader.reading(None) as query:  # both stores have the same columns
         columns = "SELECT name FROM pragma_table_info(?)"
         tables = {table: [row["name"] for row in query(columns, [table])] for table in _TABLES}
     shown = {"sql": sql, "found": found, "error": error, "questions": QUESTIONS, "tables": tables}

@@ -116,5 +116,5 @@ def load_one(action_id: str, classes: Classes | None = None) -> Recorded:
     client.flush()
     found = client.load([str(action_id)]) if client.directory.holds_ledger() else []
     if not found:
-        raise LookupError(f"there is no action {action_id!r} in {client.directory}. See the `actions` table.")
+        raise LookupError(f"there is no action {action_id!r} in {client.directory.shown}. See the `actions` table.")
     return Recorded(found[0], classes)

@@ -12,8 +12,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from auditable_ledger import reader
@@ -27,15 +26,17 @@ Json = dict[str, Any]
 
 _SQL_MEMORY = 512 << 20
 _LONGEST_ERROR = 4000
+_GRACE = 0.5  # seconds by which PostgreSQL's timer is behind this process's
 _STARTING = 60  # seconds that a question's process may take before its own timer starts
 
 
-async def ask(module: str, request: Json, ledger: Path, seconds: float) -> Json:
+async def ask(module: str, request: Json, ledger: Directory, seconds: float) -> Json:
     """Run `module`, which calls `answer`. Raises ValueError if there is no answer."""
     import anyio  # both extras bring it, and the answering process needs none of it
 
     with anyio.move_on_after(seconds + _STARTING) as waiting:
-        sent = json.dumps(request | {"dir": str(ledger), "seconds": seconds, "parent": os.getpid()}).encode()
+        place = {"dir": str(ledger.path), "store": ledger.store.url if ledger.store else "sqlite"}
+        sent = json.dumps(request | place | {"seconds": seconds, "parent": os.getpid()}).encode()
         # sqlite-utils loads numpy if it is there, whose buffers for each core would use up the memory limit.
         command, environment = [sys.executable, "-P", "-m", module], os.environ | {"OPENBLAS_NUM_THREADS": "1"}
         done = await anyio.run_process(command, input=sent, stderr=None, check=False, env=environment)
@@ -54,11 +55,10 @@ def answer(work: Callable[[Json, Directory], Json]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C at the server reaches this process too
     request = json.load(sys.stdin.buffer)
     threading.Thread(target=_end_with, args=[request["parent"]], daemon=True).start()
-    settings.configure(dir=request["dir"])
     try:
+        settings.configure(dir=request["dir"], store=request["store"])
         catch_up()
-        import sqlite_utils  # noqa: F401 (slow to load, which is no fault of the question)
-
+        reader.preload(settings.client().directory)  # which is slow, and no fault of the question
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_REAL, request["seconds"])
         reply: Json = {"answer": work(request, settings.client().directory)}
@@ -77,9 +77,15 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def limit_memory(query: reader.Query) -> None:
-    """For the answering process only, since it binds the whole of it."""
-    with contextlib.suppress(ValueError):  # it returns no rows, which a query must
-        list(query("PRAGMA temp_store = MEMORY", ()))  # so that a vast sort meets this limit, and fills no disk
-    with contextlib.suppress(ValueError, OSError):  # a lower limit is in force already
-        resource.setrlimit(resource.RLIMIT_DATA, (_SQL_MEMORY, _SQL_MEMORY))
+@contextlib.contextmanager
+def reading(directory: Directory | None, *, limit_memory: bool) -> Iterator[reader.Query]:
+    """For the answering process only, since the limit on memory binds the whole of it."""
+    left, _ = signal.getitimer(signal.ITIMER_REAL)
+    with reader.reading(directory, left + _GRACE if left else None) as query:
+        if limit_memory:
+            if not (directory and directory.store):
+                with contextlib.suppress(ValueError):  # it returns no rows, which a query must
+                    list(query("PRAGMA temp_store = MEMORY", ()))  # so that a vast sort fills no disk
+            with contextlib.suppress(ValueError, OSError):  # a lower limit is in force already
+                resource.setrlimit(resource.RLIMIT_DATA, (_SQL_MEMORY, _SQL_MEMORY))
+        yield query

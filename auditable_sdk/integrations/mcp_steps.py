@@ -36,13 +36,16 @@ def mapping(value: Any) -> Json:
 
 
 @functools.cache
-def _digest_of(directory: str) -> str:
-    return sha256(f"{os.uname().nodename}\0{directory}".encode(errors="surrogatepass")).hexdigest()[:16]
+def _digest_of(host: str, place: str) -> str:
+    return sha256(f"{host}\0{place}".encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 def _this_ledger() -> str | None:
     try:
-        return _digest_of(os.path.realpath(settings.client().directory.path))
+        directory = settings.client().directory
+        if directory.store:  # the same from every host
+            return _digest_of("", directory.shown)
+        return _digest_of(os.uname().nodename, os.path.realpath(directory.path))
     except (LedgerError, ValueError):
         return None
 

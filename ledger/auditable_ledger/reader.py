@@ -1,12 +1,14 @@
 """Read-only SQL over a ledger. It works while agents write, and with no sidecar."""
 
 import contextlib
+import importlib
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .directory import Directory
 from .errors import LedgerError, QueryError
+from .querying import ONE_SELECT, TABLES
 from .stores.sqlite import SqliteStore, connect_empty, connect_readonly
 
 Params = Sequence[Any] | Mapping[str, Any]
@@ -17,6 +19,11 @@ def _authorise(action: int, name: str | None, *_: str | None) -> int:
     # The connection is read-only, but ATTACH and VACUUM INTO could still make other files.
     writes = action == sqlite3.SQLITE_PRAGMA and str(name).lower() in ("wal_checkpoint", "journal_mode")
     return sqlite3.SQLITE_DENY if writes or action == sqlite3.SQLITE_ATTACH else sqlite3.SQLITE_OK
+
+
+def preload(directory: Directory) -> None:
+    """Import now what the first query would."""
+    importlib.import_module(f"{__package__}.querying.pool" if directory.store else "sqlite_utils")
 
 
 def rows(directory: Directory | None, sql: str, params: Params = ()) -> Iterator[dict[str, Any]]:
@@ -60,7 +67,7 @@ def reading(directory: Directory | None, seconds: float | None = None) -> Iterat
 def _explained(error: Exception) -> str:
     text = str(error)
     if any(sign in text for sign in ("readonly", "authoriz", "returns rows", "cannot modify")):
-        return "the ledger is read-only: give one SELECT statement"
+        return ONE_SELECT
     if text.startswith("no such table"):
-        return f"{text}. There are runs, steps, touches, dependencies, actions, reviews and records."
+        return f"{text}. {TABLES}"
     return text

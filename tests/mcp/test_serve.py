@@ -19,6 +19,7 @@ from mcp.shared import memory
 from starlette.datastructures import Headers
 
 import auditable_sdk as audit
+import support
 from auditable_sdk.cli import main
 from auditable_sdk.integrations.mcp_server.server import Toolbox, build
 from auditable_sdk.integrations.mcp_server.web import Guard
@@ -138,14 +139,14 @@ def invoice(sidecar, payments):
 
 
 def test_an_assistant_can_list_the_runs(sidecar, invoice):
-    with connected("memory", sidecar.dir, 10) as call:
+    with connected("memory", support.client().directory, 10) as call:
         found = call("list_runs", limit=1)
     assert [(run["run_id"], run["actions"]) for run in found["runs"]] == [("invoice-1", 2)] and found["truncated"]
 
 
 @one_sdk
 def test_an_assistant_can_ask_the_ledger(sidecar, invoice):
-    with connected("memory", sidecar.dir, 10) as call:
+    with connected("memory", support.client().directory, 10) as call:
         assert "refusal" in [finding["rule"] for finding in call("analyze_run", run_id="invoice-1")["findings"]]
         assert call("audit_run", run_id="invoice-1")["verdict"] == "BLOCK"
         assert "no run called" in call.error("analyze_run", run_id="invoice-2")
@@ -167,7 +168,7 @@ def test_sql_cannot_write_and_has_limits_on_rows_size_time_and_memory(sidecar, t
     echo(1)
     before = verified()
     endless = "with recursive n(i) as (select 1 union all select i + 1 from n)"
-    with connected("memory", sidecar.dir, 10) as call:
+    with connected("memory", support.client().directory, 10) as call:
         for sql in (
             "delete from records returning 1",
             f"vacuum into '{tmp_path}/copy'",

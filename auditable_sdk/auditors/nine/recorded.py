@@ -24,7 +24,7 @@ def run_signals(run_id: str) -> list[dict[str, Any]]:
         turns = turns_of(query, storable(str(run_id), []))
     if not turns:
         raise LookupError(
-            f"the ledger in {directory} has no decision or call in a run {run_id!r}. See `auditable runs`."
+            f"the ledger in {directory.shown} has no decision or call in a run {run_id!r}. See `auditable runs`."
         )
     return signals_of(turns)
 

@@ -110,7 +110,7 @@ ORDER BY started_at, seq"""
 
 # A graph's channels are its own memory, not evidence.
 _TOUCHES = """SELECT t.step_id, t.resource, t.mode FROM step_rows AS s CROSS JOIN touches AS t USING (step_id)
-WHERE s.run_id = :run AND t.at <= :until AND t.resource NOT GLOB 'state/*'"""
+WHERE s.run_id = :run AND t.at <= :until AND substr(t.resource, 1, 6) <> 'state/'"""
 
 _EARLIER = """SELECT s.kind, s.name, s.model, s.started_at, s.ended_at
 FROM runs CROSS JOIN records AS r ON r.seq BETWEEN runs.seq - :records AND runs.seq - 1

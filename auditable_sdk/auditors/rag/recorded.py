@@ -13,7 +13,7 @@ from .traces import Chunk, RagError, Trace
 
 _STEPS = """SELECT step_id, kind, name, status, args, result, basis, action_id,
     EXISTS (SELECT 1 FROM touches AS t WHERE t.step_id = s.step_id AND mode = 'write') AS writes
-    FROM steps AS s WHERE run_id = ? ORDER BY coalesce(ended_at, started_at), seq"""
+    FROM steps AS s WHERE run_id = ? ORDER BY coalesce(ended_at, started_at) NULLS FIRST, seq"""
 _READS = """SELECT step_id, resource, result FROM touches JOIN payloads USING (seq) JOIN records USING (seq)
     WHERE run_id = ? AND kind = 'touch' AND mode = 'read' AND result IS NOT NULL ORDER BY at, seq"""
 _ANSWERING = re.compile(r"answer|respond|reply|generat", re.IGNORECASE)

@@ -24,13 +24,14 @@ from .identity import Beside
 _INSIDE = """WITH RECURSIVE later AS MATERIALIZED (
     SELECT step_id, parent_id FROM step_rows WHERE run_id = :run AND started_at >= :since
 ), inside (step_id) AS (
-    SELECT :step UNION SELECT later.step_id FROM later JOIN inside ON later.parent_id = inside.step_id
+    SELECT step_id FROM step_rows WHERE step_id = :step
+    UNION SELECT later.step_id FROM later JOIN inside ON later.parent_id = inside.step_id
 )
 SELECT s.step_id, s.action_id, a.status, t.resource, t.grade, t.at, p.result, p.detail
 FROM inside JOIN step_rows AS s USING (step_id)
 LEFT JOIN actions AS a ON a.action_id = s.action_id
 LEFT JOIN touches AS t ON t.step_id = s.step_id AND t.mode = 'read' AND t.scope = :scope
-LEFT JOIN payloads AS p ON p.seq = t.seq AND t.grade = 'observed'"""
+LEFT JOIN payloads AS p ON p.seq = t.seq AND t.grade = 'observed' ORDER BY s.seq, t.resource, t.at"""
 
 
 _NEWER = "SELECT 1 FROM touches WHERE run_id = ? AND resource = ? AND grade = ? AND at > ? AND scope = ? LIMIT 1"

@@ -8,13 +8,14 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
-from auditable_ledger import clock, reader, verify
+from auditable_ledger import clock, verify
 from auditable_ledger.checkpoint import BadNote, VerifierKey
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import VerificationError
 
 from ...analysis.blame import blame
 from ...analysis.run import analyze_run
+from ...analysis.run_queries import LISTING
 from ...auditors.nine import audit_run
 from ...capture import settings
 from ...capture.resources import storable
@@ -23,12 +24,6 @@ from . import tools
 
 MOST_CHARACTERS = 100_000
 LONGEST_TEXT = 4000
-
-_RUNS = """SELECT run_id, agent, started_at,
-    (SELECT count(*) FROM step_rows AS s WHERE s.run_id = r.run_id) AS steps,
-    (SELECT count(*) FROM actions AS a WHERE a.run_id = r.run_id) AS actions
-FROM (SELECT * FROM runs WHERE ?1 IS NULL OR agent = ?1 ORDER BY started_at DESC LIMIT ?2) AS r
-ORDER BY started_at DESC"""
 
 
 class _Trimmer:
@@ -97,11 +92,10 @@ def _answer(tool: tools.Tool, directory: Directory) -> dict[str, Any]:
     if isinstance(tool, tools.AnalyzeRun):
         return trim({name: part for name, part in analyze_run(tool.run_id).to_dict().items() if name != "graph"})
     settings.client().close()  # from here on, this process holds nothing that can write
-    if isinstance(tool, tools.ListRuns):
-        return trim({"runs": list(reader.rows(directory, _RUNS, [tool.agent, tool.limit + 1]))})
-    with reader.reading(directory) as query:
+    with confined.reading(directory, limit_memory=isinstance(tool, tools.QueryLedger)) as query:
+        if isinstance(tool, tools.ListRuns):
+            return trim({"runs": list(query(LISTING, [tool.agent, tool.limit + 1]))})
         if isinstance(tool, tools.QueryLedger):
-            confined.limit_memory(query)
             return trim({"rows": query(tool.sql, tool.params)})
         assert isinstance(tool, tools.BlameResource)
         window = {name: _moment(name, text) for name in ("since", "until") if (text := getattr(tool, name))}
@@ -111,7 +105,8 @@ def _answer(tool: tools.Tool, directory: Directory) -> dict[str, Any]:
 
 def _reply(request: dict[str, Any], directory: Directory) -> dict[str, Any]:
     if not directory.holds_ledger():
-        raise LookupError(f"there is no ledger in {directory}. Start the server as `auditable --dir DIR mcp serve`.")
+        remedy = "Check AUDITABLE_STORE" if directory.store else "Start the server as `auditable --dir DIR mcp serve`"
+        raise LookupError(f"there is no ledger in {directory.shown}. {remedy}.")
     (tool,) = (tool for tool in tools.QUESTIONS if tool.name == request["tool"])
     return _answer(tools.parse(tool, request["arguments"]), directory)
 

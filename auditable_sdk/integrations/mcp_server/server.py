@@ -2,10 +2,11 @@
 
 import json
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import msgspec
+
+from auditable_ledger.directory import Directory
 
 from ... import extras
 from .. import confined
@@ -29,7 +30,7 @@ _INSTRUCTIONS = (
 class Toolbox:
     """With no `ledger`, only the auditor's tools are offered. `seconds` is the time allowed for a question."""
 
-    def __init__(self, ledger: Path | None, seconds: float) -> None:
+    def __init__(self, ledger: Directory | None, seconds: float) -> None:
         self._ledger, self._seconds = ledger, seconds
         self._tools = {tool.name: tool for tool in tools.AUDITORS + (tools.QUESTIONS if ledger else [])}
         self._slots = anyio.Semaphore(_AT_ONCE)

@@ -131,12 +131,13 @@ class VerifyLedger(Tool):
 
 
 class QueryLedger(Tool):
-    """Run one read-only SQLite SELECT on the ledger. `params` fills each :name. Tables: runs(run_id, agent,
-    started_at); steps(step_id, run_id, parent_id, kind, name, model, status, args, result, error, started_at,
-    ended_at); touches(step_id, run_id, resource, mode, grade); dependencies(step_id, depends_on, resource, grade);
+    """Run one read-only SELECT on the ledger, in SQLite or, for a fleet, in PostgreSQL. `params` fills each :name.
+    Tables: runs(run_id, agent, started_at);
+    steps(step_id, run_id, parent_id, kind, name, model, status, args, result, error, started_at, ended_at);
+    touches(step_id, run_id, resource, mode, grade); dependencies(step_id, depends_on, resource, grade);
     actions(action_id, step_id, run_id, gate, key, status, verdict, reason, blind, cost, args, result);
     reviews(action_id, reason, opened_at, decided_by, decision); records(seq, record_id, kind, body). `args` and
-    `result` are JSON."""
+    `result` are JSON: read them with json_extract(args, '$.amount')."""
 
     name = "query_ledger"
     sql: Annotated[str, Meta(max_length=100_000)]

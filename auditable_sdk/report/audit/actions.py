@@ -27,7 +27,7 @@ WHERE action_id IN (SELECT action_id FROM step_rows WHERE run_id = ?) ORDER BY s
 _CHANGES = """SELECT seq, body, detail, result, states FROM records LEFT JOIN payloads USING (seq)
 WHERE %s AND json_extract(body, '$.action') IS NOT NULL ORDER BY seq"""
 _OF_RUNS = "seq IN (SELECT seq FROM run_records WHERE run_id IN (SELECT value FROM json_each(?)))"
-# A ledger that no newer writer has opened lacks that table, and is scanned.
+# A SQLite ledger that no newer writer has opened lacks that table, and is scanned.
 _OF_RUNS_SCANNED = "json_extract(body, '$.run') IN (SELECT value FROM json_each(?))"
 _IS_INDEXED = "SELECT 1 FROM sqlite_master WHERE name = 'run_records'"
 
@@ -35,7 +35,7 @@ _IS_INDEXED = "SELECT 1 FROM sqlite_master WHERE name = 'run_records'"
 class Actions:
     """`steps` gives the position of each step by its id. `details` holds, by action, those that are not erased."""
 
-    def __init__(self, query: Query, run_id: str, steps: Mapping[str, int]) -> None:
+    def __init__(self, query: Query, run_id: str, steps: Mapping[str, int], *, is_sqlite: bool) -> None:
         self._run, self._steps = run_id, steps
         self._reviews: dict[str, list[Review]] = defaultdict(list)
         self._changes: dict[str, list[Row]] = defaultdict(list)
@@ -47,7 +47,8 @@ class Actions:
         self._calls = {row["action_id"]: row["step_id"] for row in query(_CALLS, [run_id])}
         rows = list(query(_ACTIONS, [run_id]))
         runs = json.dumps(list({row["run_id"] for row in rows}))
-        for row in query(_CHANGES % (_OF_RUNS if list(query(_IS_INDEXED, [])) else _OF_RUNS_SCANNED), [runs]):
+        is_indexed = not is_sqlite or list(query(_IS_INDEXED, []))
+        for row in query(_CHANGES % (_OF_RUNS if is_indexed else _OF_RUNS_SCANNED), [runs]):
             body = decode_body(row["body"])
             if body.action and body.action.id in self._calls:
                 self._changes[body.action.id].append(row | {"body": body})

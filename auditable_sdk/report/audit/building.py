@@ -33,7 +33,8 @@ def latest_run() -> str:
     for sql in _LATEST:
         for row in query(sql):
             return str(row["run_id"])
-    raise LookupError(f"the ledger in {settings.client().directory} has no run yet. Run an agent that records one.")
+    ledger = settings.client().directory.shown
+    raise LookupError(f"the ledger in {ledger} has no run yet. Run an agent that records one.")
 
 
 def build(run_id: str | None = None, *, verify: Scope | None = None) -> AuditReport:
@@ -48,7 +49,8 @@ def build(run_id: str | None = None, *, verify: Scope | None = None) -> AuditRep
         analysis = analyze_run(run_id)
         with reader.reading(directory) as ask:
             [run] = ask(_RUN, [run_id])
-            read = Actions(ask, run_id, {str(node.step_id): node.idx for node in analysis.graph.nodes})
+            steps = {str(node.step_id): node.idx for node in analysis.graph.nodes}
+            read = Actions(ask, run_id, steps, is_sqlite=not directory.store)
             audit = Audit(ask, analysis, read.actions, read.details, run["erased"])
     except (ValueError, TypeError, KeyError, QueryError):
         # What cannot be read was probably edited. If it was, that is the thing to say.

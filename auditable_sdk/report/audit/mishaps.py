@@ -13,7 +13,7 @@ from .words import count, when
 _SOON_AFTER = 1000
 
 _FAILED = """SELECT step_id, parent_id, action_id, status, error FROM steps
-WHERE run_id = ? AND status IN ('error', 'interrupted', 'cancelled')"""
+WHERE run_id = ? AND status IN ('error', 'interrupted', 'cancelled') ORDER BY step_id"""
 _GAPS = f"""SELECT json_extract(body, '$.at') AS at, json_extract(body, '$.facts.cause') AS cause FROM records
 WHERE seq BETWEEN (SELECT seq FROM runs WHERE run_id = ?1) AND {_SOON_AFTER} + coalesce(
         (SELECT max(coalesce(end_seq, seq)) FROM step_rows WHERE run_id = ?1), (SELECT seq FROM runs WHERE run_id = ?1))

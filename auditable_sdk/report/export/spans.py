@@ -154,11 +154,11 @@ class _Builder:
             span.attributes["error.type"] = failure
             span.error = (self._payloads and end.detail.error) or failure
         sql = """SELECT DISTINCT s.run_id, s.step_id FROM edges AS e JOIN step_rows AS s ON s.step_id = e.depends_on
-            WHERE e.step_id = ? AND s.run_id IS NOT NULL LIMIT ?"""
+            WHERE e.step_id = ? AND s.run_id IS NOT NULL ORDER BY 2 LIMIT ?"""
         for row in self._query(sql, [step["step_id"], _MOST_LISTED]):
             span.links.append((self._trace_id(row["run_id"]), self._span_id(row["step_id"])))
         for mode in ("read", "write") if self._payloads else ():
-            sql = "SELECT DISTINCT resource FROM touches WHERE step_id = ? AND mode = ? LIMIT ?"
+            sql = "SELECT DISTINCT resource FROM touches WHERE step_id = ? AND mode = ? ORDER BY 1 LIMIT ?"
             rows = self._query(sql, [step["step_id"], mode, _MOST_LISTED])
             span.attributes[f"auditable.{mode}s"] = [row["resource"] for row in rows]
         return self._described(span, start, end)

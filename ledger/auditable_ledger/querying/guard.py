@@ -9,10 +9,10 @@ import re
 
 from ..errors import QueryError
 from ..stores import postgres_schema, schema
+from . import TABLES
 from .tokens import Token, in_context
 
-TABLES = sorted({*schema.EVIDENCE, *schema.TABLES, *schema.VIEWS, *postgres_schema.FLEET} - {"ledger_secret"})
-PUBLIC = "There are runs, steps, touches, dependencies, actions, reviews and records."
+READABLE = sorted({*schema.EVIDENCE, *schema.TABLES, *schema.VIEWS, *postgres_schema.FLEET} - {"ledger_secret"})
 
 _FUNCTIONS = frozenset(
     re.findall(
@@ -76,4 +76,4 @@ def not_callable(name: str) -> QueryError:
 
 
 def not_readable(name: str) -> QueryError:
-    return QueryError(f"a query may not read {name}. {PUBLIC}")
+    return QueryError(f"a query may not read {name}. {TABLES}")

@@ -11,10 +11,9 @@ from ..address import STORE_VARIABLE, Address
 from ..errors import Busy, LedgerError, QueryError, Unavailable
 from ..stores.base import refuse_newer
 from ..stores.postgres_connection import connect  # first, since it explains a missing driver
-from . import guard
+from . import ONE_SELECT, TABLES, TookTooLong, guard
 from .columns import named
 from .statement import Statement, prepared
-from .tokens import ONE_SELECT
 
 import psycopg  # isort: skip
 from psycopg.adapt import AdaptersMap, Loader  # isort: skip
@@ -151,7 +150,7 @@ class Session:
             self._open.add(name)
             self.raw.execute(f"DECLARE {name} NO SCROLL CURSOR FOR {statement.sql}", values)
             if not known:
-                if found := self._first(guard.OPENED, self._schema, guard.TABLES):
+                if found := self._first(guard.OPENED, self._schema, guard.READABLE):
                     raise guard.not_readable(found)
                 if len(_approved) >= _MOST_REMEMBERED:
                     _approved.clear()
@@ -191,11 +190,11 @@ def _explained(address: Address, error: Exception) -> LedgerError:
     if state == "25006" or "data-modifying" in said or "INTO is not allowed" in said:
         return QueryError(ONE_SELECT)
     if missing := re.fullmatch(r'relation "(.*)" does not exist', said):
-        return QueryError(f"no such table: {missing[1]}. {guard.PUBLIC}")
+        return QueryError(f"no such table: {missing[1]}. {TABLES}")
     if state == "42501":
         return Unavailable(f"{address} refuses: {said}. Grant its user SELECT on that table.")
     if state == "57014":
-        return QueryError(f"the statement was stopped: {said}. Ask for less.")
+        return TookTooLong(f"the statement was stopped: {said}. Ask for less.")
     if state == "55P03":
         return Busy(f"{address} is locked by another connection. It may be erasing or recovering: try again.")
     if state in ("53200", "53400") or "out of memory" in said or "cannot allocate memory" in said:

@@ -10,9 +10,9 @@ from typing import Any
 from ..errors import QueryError
 from ..record import NUL_SHOWN
 from ..stores.fitting import fit
-from . import columns, guard
+from . import ONE_SELECT, columns, guard
 from .idioms import respelled
-from .tokens import ONE_SELECT, Token, in_context, parsed, written
+from .tokens import Token, in_context, parsed, written
 
 LONGEST = 1_000_000
 _NAMES = "run_id", "step_id", "parent_id", "action_id", "resource", "depends_on"

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..errors import QueryError
+from . import ONE_SELECT
 
 DEEPEST = 100
-ONE_SELECT = "the ledger is read-only: give one SELECT statement"
 
 _LETTER = r"A-Za-z_\x80-\U0010ffff"
 _TOKEN = re.compile(
