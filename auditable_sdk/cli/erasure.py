@@ -40,7 +40,8 @@ def erase(
     Each of --run, --resource and --text can be repeated. What any one option selects is erased.
     """
     cutoff = None if before is None else datetime.fromisoformat(parsed_time(before, "--before"))
-    aside = existing_ledger().directory.replaced
+    directory = existing_ledger().directory
+    aside = directory.replaced
     try:
         report = evidence.erase(
             by=by or _login(), run=runs, resource=resources, text=texts, before=cutoff, force=force, dry_run=dry_run
@@ -54,6 +55,9 @@ def erase(
         output.as_json(msgspec.to_builtins(report) | {"dry_run": dry_run, "in_run_names": kept})
         return
     _describe(report, dry_run)
+    if directory.store and report.payloads and not dry_run:
+        output.echo("Each other host cleans its directory when its ledger process next runs.")
+        output.echo("PostgreSQL's WAL, its archives, backups and logs may still hold the text.")
     if any(aside.glob("*/*")):
         fate = "would be deleted too" if report.payloads else "were not searched: delete them yourself"
         output.echo(f"The databases in {output.text(aside)} {fate}.")

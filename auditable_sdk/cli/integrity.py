@@ -20,6 +20,7 @@ from .common import BadInput, CheckFailed, existing_ledger
 if TYPE_CHECKING:
     from auditable_ledger.checkpoint import Checkpoint, VerifierKey
     from auditable_ledger.lineage import Lineage
+    from auditable_ledger.signers import Fleet
 
 
 def _checkpoints_option(help: str) -> Callable[[output.F], output.F]:
@@ -63,8 +64,11 @@ def _failed(error: VerificationError, as_json: bool) -> NoReturn:
 )
 @_checkpoints_option("Earlier checkpoints that the ledger must extend: a file or a directory. Can be repeated.")
 @click.option("--as-is", is_flag=True, help="Do not commit spooled records first. Use it on a copy.")
+@click.option("--chain", is_flag=True, help="Check only hashes, links and signatures: no payload or derived table.")
 @output.json_option
-def verify(bundle: BinaryIO | None, key: str | None, checkpoints: tuple[str, ...], as_is: bool, as_json: bool) -> None:
+def verify(
+    bundle: BinaryIO | None, key: str | None, checkpoints: tuple[str, ...], as_is: bool, chain: bool, as_json: bool
+) -> None:
     """Check every record, the signatures and the derived tables; or check a BUNDLE, with no ledger."""
     from auditable_ledger.checkpoint import BadNote, VerifierKey
 
@@ -72,30 +76,34 @@ def verify(bundle: BinaryIO | None, key: str | None, checkpoints: tuple[str, ...
         pinned = None if key is None else VerifierKey.parse(key.lstrip("\ufeff"))
     except BadNote as error:
         raise BadInput(f"--key is not usable: {error}. `auditable key` prints one.") from None
+    if bundle and chain:
+        raise BadInput("--chain is for a ledger. A bundle is always checked whole.")
     earlier = _read_notes(checkpoints)
     try:
         if bundle:
             _verify_bundle(bundle, pinned, earlier, as_json)
         else:
-            _verify_ledger(pinned, earlier, as_is, as_json)
+            _verify_ledger(pinned, earlier, as_is, chain, as_json)
     except VerificationError as error:
         _failed(error, as_json)
 
 
-def _verify_ledger(pinned: "VerifierKey | None", earlier: list[str], as_is: bool, as_json: bool) -> None:
+def _verify_ledger(pinned: "VerifierKey | None", earlier: list[str], as_is: bool, chain: bool, as_json: bool) -> None:
     from auditable_ledger.verify import verify
 
     directory = existing_ledger().directory
     if not as_is:
         catch_up()
-    verified = verify(directory, key=pinned, earlier=earlier)
+    verified = verify(directory, key=pinned, earlier=earlier, chain_only=chain)
     if as_json:
-        output.as_json({"ok": True, **dataclasses.asdict(verified), "key_confirmed": pinned is not None})
+        scope = {"key_confirmed": pinned is not None, "checked": "chain" if chain else "all"}
+        output.as_json({"ok": True, **dataclasses.asdict(verified), **scope})
         return
-    output.echo(f"OK: {verified.records} records, one chain, and the derived tables agree with it.")
-    output.echo(f"Signed by {output.text(verified.key)}")
-    for retired in reversed(verified.earlier_keys):
-        output.echo(f"Before a rotation, by {output.text(retired)}")
+    rest = (
+        "its signatures. Payloads and derived tables were not checked" if chain else "the derived tables agree with it"
+    )
+    output.echo(f"OK: {verified.records} records, one chain, and {rest}.")
+    _signers(verified.key, verified.earlier_keys, verified.fleet)
     if pinned is None:
         output.echo("The ledger itself names that key. To confirm it, pass --key with a copy kept elsewhere.")
     if earlier:
@@ -104,10 +112,19 @@ def _verify_ledger(pinned: "VerifierKey | None", earlier: list[str], as_is: bool
         output.echo(f"Payloads erased, each by a recorded erasure: {verified.erased}.")
     for gap in verified.gaps:
         output.echo(f"Gap at record {gap['seq']}: {output.text(gap.get('cause'))}")
-    if directory.backup_mark.exists():
+    if verified.is_backup:
         output.echo("This is a backup. Gates refuse it until `auditable ledger recover` has run.")
     if directory.erasing.exists():
         output.echo("An erasure is not finished. It waits for a reader to end, or for room on the disk.")
+
+
+def _signers(key: str, earlier_keys: list[str], fleet: "Fleet | None") -> None:
+    if fleet:
+        for line in fleet.lines():
+            output.echo(output.text(line))
+    output.echo(f"{'The fleet was begun by' if fleet else 'Signed by'} {output.text(key)}")
+    for retired in reversed(earlier_keys):
+        output.echo(f"Before a rotation, by {output.text(retired)}")
 
 
 def _verify_bundle(file: BinaryIO, pinned: "VerifierKey | None", earlier: list[str], as_json: bool) -> None:
@@ -125,7 +142,7 @@ def _verify_bundle(file: BinaryIO, pinned: "VerifierKey | None", earlier: list[s
         output.echo(output.text(line))
     where = f"a signed ledger of {verified.ledger_records}"
     output.echo(f"\nOK: {verified.records} records of the run {output.text(verified.run)} are in {where}.")
-    output.echo(f"Signed by {output.text(verified.key)}")
+    _signers(verified.key, [], verified.fleet)
     if pinned is None:
         output.echo("The signer is unconfirmed: anyone can make a bundle. Pass --key with a key obtained elsewhere.")
     if earlier:
@@ -197,12 +214,13 @@ def checkpoint(as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--rotate", is_flag=True, help="First replace the signing key. The old one signs for the new.")
+@click.option("--rotate", is_flag=True, help="First replace the signing key: in a fleet, this host's.")
 @click.option("--to", type=click.Path(dir_okay=False), metavar="FILE", help="Rotate to this key, which stays in FILE.")
 @output.json_option
 def key(rotate: bool, to: str | None, as_json: bool) -> None:
     """Print the public key that verifies this ledger."""
     from auditable_ledger.custody import read_key
+    from auditable_ledger.signers import fleet_of
 
     if to is not None:
         if not rotate:
@@ -211,13 +229,15 @@ def key(rotate: bool, to: str | None, as_json: bool) -> None:
             read_key(Path(to := os.path.abspath(to)))
         except Unavailable as error:
             raise BadInput(output.text(error)) from None
-    if rotate:
-        existing_ledger().ask_as_owner(protocol.Rotate(uuid.uuid4().hex, to), str)
-    *earlier, signer = map(str, _signed()[1].keys)
+    rotated = existing_ledger().ask_as_owner(protocol.Rotate(uuid.uuid4().hex, to), str) if rotate else None
+    lineage = _signed()[1]
+    *earlier, signer = map(str, lineage.keys)
     if as_json:
-        output.as_json({"key": signer, "earlier_keys": earlier})
+        fleet = fleet_of(lineage)
+        more = {"fleet": dataclasses.asdict(fleet), "ledger_key": signer} if fleet else {}
+        output.as_json({"key": rotated or signer, "earlier_keys": earlier} | more)
     else:
-        output.echo(output.text(signer))
+        output.echo(output.text(rotated or signer))
 
 
 COMMANDS = [verify, bundle, key, checkpoint]

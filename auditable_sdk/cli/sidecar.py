@@ -9,6 +9,7 @@ import msgspec
 
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import LedgerError
+from auditable_ledger.fleet_directory import FleetDirectory
 
 from ..capture import settings
 from ..capture.durations import seconds
@@ -155,19 +156,52 @@ def backup(directory: Path, no_key: bool, as_json: bool) -> None:
 @ledger.command()
 @click.argument("backup", type=click.Path(exists=True))
 def restore(backup: str) -> None:
-    """Put a BACKUP in the ledger's place. Gates then refuse until `ledger recover`."""
+    """Put a BACKUP in the ledger's place, or into a fleet's empty database. Gates refuse until `ledger recover`."""
     from auditable_ledger.backup import restore
 
-    client = settings.client()
+    client, aside = settings.client(), None
     try:
-        verified, aside = restore(Directory(backup), client.directory, client.stop)
+        if isinstance(client.directory, FleetDirectory):
+            from auditable_ledger.fleet import restoring
+
+            verified = restoring.restore(Directory(backup), client.directory)
+        else:
+            verified, aside = restore(Directory(backup), client.directory, client.stop)
     except ValueError as error:
         raise BadInput(output.text(error)) from None
-    output.echo(f"Restored {verified.records} records to {output.text(client.directory)}.")
+    output.echo(f"Restored {verified.records} records to {output.text(client.directory.shown)}.")
     if aside:
         output.echo(f"The database that was there is in {output.text(aside)}, until the next erasure.")
     output.echo("Payments, reversals, decisions and erasures since the backup are forgotten.")
     output.echo("Stop sweeps and check that period against your providers. Then run `auditable ledger recover`.")
+
+
+@ledger.command()
+@output.json_option
+def migrate(as_json: bool) -> None:
+    """Move this directory's SQLite ledger into the empty PostgreSQL database that AUDITABLE_STORE names."""
+    client = settings.client()
+    directory = client.directory
+    if not isinstance(directory, FleetDirectory):
+        raise BadInput("say where the ledger goes: set AUDITABLE_STORE to postgresql://USER:PASSWORD@HOST/DATABASE.")
+    from auditable_ledger.fleet import migration
+
+    try:
+        moved = migration.migrate(directory, client.stop)
+    except ValueError as error:
+        raise BadInput(output.text(error)) from None
+    catch_up()
+    if as_json:
+        aside = moved.aside and str(moved.aside)
+        output.as_json({"store": directory.shown, "records": moved.records, "key": moved.key, "old_database": aside})
+        return
+    where = output.text(directory.shown)
+    if moved.aside is None:
+        output.echo(f"The ledger is already in {where}, with {moved.records} records.")
+        return
+    output.echo(f"Moved the ledger to {where}. It has {moved.records} records, and its verifier key is unchanged.")
+    output.echo(f"The SQLite database is in {output.text(moved.aside)}, until the next erasure or until you delete it.")
+    output.echo("Give every process that uses this directory the same AUDITABLE_STORE. Other hosts can now join.")
 
 
 COMMANDS = [ledger]

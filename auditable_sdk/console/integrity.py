@@ -10,6 +10,7 @@ from starlette.routing import Route
 from auditable_ledger import clock, saved
 from auditable_ledger.checkpoint import BadNote
 from auditable_ledger.errors import LedgerError, VerificationError
+from auditable_ledger.signers import fleet_of
 from auditable_ledger.verify import lineage_of, snapshot
 
 from .. import evidence
@@ -25,7 +26,8 @@ def _signed(site: Site) -> Row:
     try:
         with snapshot(site.directory) as store:
             note, lineage = store.note() or "", lineage_of(store)
-        return {"note": note, "checkpoint": lineage.open(note), "keys": [*map(str, lineage.keys)]}
+        keys = [*map(str, lineage.keys)]
+        return {"note": note, "checkpoint": lineage.open(note), "keys": keys, "fleet": fleet_of(lineage)}
     except (BadNote, VerificationError) as error:
         return {"fault": str(error)}
 

@@ -15,9 +15,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from . import clock, faults
+from .address import STORE_VARIABLE
+from .chain import Walk
 from .directory import Directory, sync_directory
 from .errors import LedgerError, VerificationError
-from .stores.sqlite import connect_readonly
+from .stores.sqlite import SqliteStore, connect_empty, connect_readonly
 from .verify import Verified, snapshot, verify, verify_store
 
 _MARK = b"This is a backup. Nothing is written to it until `auditable ledger recover` has run.\n"
@@ -35,6 +37,27 @@ def _copy_database(source: Directory, target: Path, mode: int) -> None:
         os.fsync(file.fileno())
 
 
+def _copy_from_fleet(source: Directory, target: Path, mode: int) -> None:
+    """The evidence as it is, with the derived tables built from it. The digest key goes beside it."""
+    source.publish(target, b"", mode)
+    try:
+        with snapshot(source) as store:
+            try:
+                with contextlib.closing(SqliteStore(connect_empty(str(target)))) as copy, copy.transaction():
+                    Walk().run(store.rows(), copy.append)
+                    copy.set_note(store.note() or "")
+                    copy.mark_current()
+            except sqlite3.Error as error:
+                raise LedgerError(f"{source.shown} cannot be copied to {target.parent}: {error}.") from None
+            if store.value("SELECT has_table_privilege('ledger_secret', 'SELECT')"):  # an auditor's role has not
+                secret = f"{store.value('SELECT digest_key FROM ledger_secret')}\n".encode()
+                source.publish(target.with_name(source.digest_key.name), secret, mode)
+    except VerificationError as error:
+        raise VerificationError(f"no backup was made, since the ledger does not verify: {error}") from None
+    with open(target, "rb") as file:
+        os.fsync(file.fileno())
+
+
 def back_up(directory: Directory, target: Path, *, with_key: bool) -> Verified:
     """`target` appears only once it is whole, on disk and verified."""
     target = Path(os.path.realpath(target))
@@ -47,16 +70,17 @@ def back_up(directory: Directory, target: Path, *, with_key: bool) -> Verified:
         copy = Directory(Path(scratch, "ledger"))
         copy.path.mkdir(mode=0o700)
         kept = directory.read_checkpoint()  # first, since it may only lag the database
-        _copy_database(directory, copy.database, 0o600)
+        (_copy_from_fleet if directory.store else _copy_database)(directory, copy.database, 0o600)
         # The key before its handovers, which are written before it.
         own_key = with_key and not directory.signing_key.is_symlink()
         for path in (*([directory.signing_key] if own_key else []), directory.rotations, directory.digest_key):
             with contextlib.suppress(FileNotFoundError):
                 copy.publish(copy.path / path.name, path.read_bytes(), 0o600)
         copy.publish(copy.backup_mark, _MARK, 0o600)
+        outside = {f"the checkpoint in {directory.checkpoint}": kept or ""} if kept or not directory.store else {}
         try:
             with snapshot(copy) as store:
-                verified = verify_store(store, {f"the checkpoint in {directory.checkpoint}": kept or ""})
+                verified = verify_store(store, outside)
                 copy.publish(copy.checkpoint, (store.note() or "").encode(), 0o600)
         except VerificationError as error:
             raise VerificationError(f"no backup was made, since the ledger does not verify: {error}") from None
@@ -66,8 +90,9 @@ def back_up(directory: Directory, target: Path, *, with_key: bool) -> Verified:
     return verified
 
 
-def restore(source: Directory, directory: Directory, stop: Callable[[], object]) -> tuple[Verified, Path | None]:
-    """Returns where the database that was there has gone. `stop` ends the writer."""
+def checked_backup(source: Directory, directory: Directory) -> Verified:
+    """Raise unless the backup is whole, and may go to this directory."""
+    directory.require_usable()
     if not source.database.is_file():
         raise ValueError(f"{source} holds no ledger.db. Name a directory made by `auditable ledger backup`.")
     if os.path.realpath(source.path) == os.path.realpath(directory.path):
@@ -79,26 +104,29 @@ def restore(source: Directory, directory: Directory, stop: Callable[[], object])
     origin = (directory.read_checkpoint() or "").partition("\n")[0]
     if origin.startswith("auditable/") and origin != verified.key.partition("+")[0]:
         raise ValueError(f"{source} is a backup of another ledger than {directory}. Restore it to a new directory.")
+    if verified.fleet and not directory.store:
+        raise ValueError(f"{source} is a backup of a fleet, which only PostgreSQL can carry on. Set {STORE_VARIABLE}.")
     directory.create()
     if not directory.is_ours():
         raise ValueError(f"{directory} belongs to another user, who could not open what you restore. Run this as them.")
-    aside = None
+    return verified
+
+
+def restore(source: Directory, directory: Directory, stop: Callable[[], object]) -> tuple[Verified, Path | None]:
+    """Returns where the database that was there has gone. `stop` ends the writer."""
+    verified = checked_backup(source, directory)
     incoming = directory.replaced / f"incoming-{os.urandom(6).hex()}"
     incoming.mkdir(parents=True, mode=0o700)
     try:
         _copy_database(source, incoming / "ledger.db", directory.mode())
-        with _no_writer(directory, stop):
+        with no_writer(directory, stop, "restored"):
             directory.publish(directory.backup_mark, _MARK, directory.mode())
             # What the directory still has is newer, and its checkpoint tells how much is lost.
             for path in source.checkpoint, source.digest_key, source.rotations, source.signing_key:
                 if path.exists():
                     mode = 0o600 if path == source.signing_key else directory.mode()
                     directory.publish(directory.path / path.name, path.read_bytes(), mode)
-            for path in sorted(directory.path.glob("ledger.db*")):
-                if path.name in ("ledger.db", "ledger.db-wal", "ledger.db-shm", "ledger.db-journal"):
-                    aside = aside or directory.replaced / clock.now().replace(":", "")
-                    aside.mkdir(mode=0o700, exist_ok=True)
-                    path.replace(aside / path.name)
+            aside = set_aside(directory)
             faults.point("restore.before_database")
             (incoming / "ledger.db").replace(directory.database)
             sync_directory(directory.path)
@@ -107,8 +135,22 @@ def restore(source: Directory, directory: Directory, stop: Callable[[], object])
     return verified, aside
 
 
+def set_aside(directory: Directory) -> Path | None:
+    """Move the database to where an erasure removes it. `ledger.db` goes last: while it is there, more may be."""
+    names = "ledger.db-wal", "ledger.db-shm", "ledger.db-journal", "ledger.db"
+    if not (paths := [directory.path / name for name in names if (directory.path / name).exists()]):
+        return None
+    aside = directory.replaced / clock.now().replace(":", "")
+    directory.replaced.mkdir(mode=0o700, exist_ok=True)
+    aside.mkdir(mode=0o700, exist_ok=True)
+    for path in paths:
+        path.replace(aside / path.name)
+    sync_directory(directory.path)
+    return aside
+
+
 @contextlib.contextmanager
-def _no_writer(directory: Directory, stop: Callable[[], object]) -> Iterator[None]:
+def no_writer(directory: Directory, stop: Callable[[], object], done: str) -> Iterator[None]:
     with open(directory.open(directory.writer_lock, os.O_RDWR), "rb") as lock:
         for _ in range(100):  # agents start it again as soon as they can
             try:
@@ -119,4 +161,4 @@ def _no_writer(directory: Directory, stop: Callable[[], object]) -> Iterator[Non
             else:
                 yield
                 return
-    raise LedgerError("nothing was restored, since the ledger process keeps starting again. Stop the agents first.")
+    raise LedgerError(f"nothing was {done}, since the ledger process keeps starting again. Stop the agents first.")

@@ -1,7 +1,9 @@
 """One pass over the stored chain, in flat memory: what verifying, recovering, upgrading and erasing share."""
 
+import itertools
 import sqlite3
 from collections.abc import Callable, Iterable, Sequence
+from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -9,8 +11,13 @@ import msgspec
 from .errors import VerificationError
 from .merkle import Frontier, Node, leaf_hash
 from .record import FORMAT_VERSION, KEY_KINDS, Detail, Payload, Record, StoredBody, decode_body, decode_detail
+from .stores.base import LOWEST_STORED_LEVEL
 
 _BATCH_BYTES = 2 << 20
+_SKIM_ROWS = 256
+_NO_NODES = 64  # a level that no tree reaches
+_OPENING = b'{"v":1,"seq":%d,"prev_digest":"%b"'
+_FACTS = b'"facts"'  # every gap has them, and every record about keys
 
 Derive = Callable[[Sequence[Record], Iterable[Node]], None]
 
@@ -41,7 +48,7 @@ def checked_payload(body: StoredBody, parts: Sequence[Any]) -> tuple[Payload | N
     payload = Payload(*parts)
     try:
         # An empty text would hash like an absent one, and one with a NUL like two.
-        if payload.digest() == body.payload and "" not in parts and not any("\0" in part for part in parts if part):
+        if payload.digest() == body.payload and "" not in parts and "\0" not in "".join(filter(None, parts)):
             return payload, decode_detail(payload.detail)
     except (TypeError, ValueError, RecursionError):
         pass
@@ -79,43 +86,54 @@ class _Bits:
         return (bits & -bits).bit_length() - 1 if bits else None
 
 
-class Walk:
-    """It checks each record, and hands it to `derive`. Payloads in the ranges `erasing` are checked and held back."""
+class Links:
+    """The chain of bodies, as far as it has been checked. `roots` gets the root at each of `sizes`."""
 
-    def __init__(self, sizes: Iterable[int] = (), erasing: Iterable[Sequence[int]] = ()) -> None:
+    def __init__(self, sizes: Iterable[int] = ()) -> None:
         self.frontier = Frontier()
         self.last_id: str | None = None
         self.gaps: list[dict[str, Any]] = []
         self.key_records: list[StoredBody] = []
-        self.erased = 0
         self.roots: dict[int, bytes | None] = dict.fromkeys(sizes)
         self.roots[0] = self.frontier.root()
-        self._unaccounted, self._erasing = _Bits(), _Bits()
-        for first, last in erasing:
-            self._erasing.put(first, last, True)
 
-    def run(self, rows: Iterable[tuple[Any, ...]], derive: Derive) -> None:
-        records: list[Record] = []
-        nodes: list[Node] = []
-        weight = 0
-        for row in rows:
-            record, leaf = self._check(row)
-            records.append(record)
-            nodes += self.frontier.append(leaf)
-            self.last_id = record.record_id
-            if self.frontier.size in self.roots:
-                self.roots[self.frontier.size] = self.frontier.root()
-            weight += sum(len(part) for part in row[4:] if part)
-            if weight > _BATCH_BYTES:
-                _derive(derive, records, nodes)
-                records, nodes, weight = [], [], 0
-        _derive(derive, records, nodes)
-        if (seq := self._unaccounted.first()) is not None:
-            raise VerificationError("its payload is missing, and no erasure accounts for that", seq)
+    def skim(self, rows: Iterable[tuple[Any, ...]]) -> None:
+        """Check rows of `seq`, `record_id` and body, a batch at a time. Few bodies need to be parsed."""
+        rows, stops = iter(rows), sorted(self.roots, reverse=True)
+        while True:
+            while stops and stops[-1] <= self.frontier.size:
+                self.roots[stops.pop()] = self.frontier.root()
+            count = min(stops[-1] - self.frontier.size, _SKIM_ROWS) if stops else _SKIM_ROWS
+            if not (batch := [*itertools.islice(rows, count)]):
+                return
+            if not self._skimmed(*zip(*batch, strict=True)):
+                for row in batch:
+                    self.frontier.append(self._link(self.frontier.size, *row)[1])
 
-    def _check(self, row: tuple[Any, ...]) -> tuple[Record, bytes]:
-        seq, record_id, prev_digest, kind, data, *parts = row
-        expected = self.frontier.size
+    def _skimmed(self, seqs: Sequence[int], ids: Sequence[str], bodies: Sequence[bytes]) -> bool:
+        """False, having done nothing, unless all are sound and begin as our writer begins them."""
+        first = self.frontier.size
+        try:
+            leaves = [sha256(b"\x00" + body).digest() for body in bodies]
+            if not self.last_id or seqs[0] != first or seqs[-1] != first + len(seqs) - 1:
+                return False
+            if " ".join(ids) != (digests := b"".join(leaves).hex(" ", 32)):
+                return False
+        except TypeError:
+            return False
+        previous = f"{self.last_id} {digests}".encode().split()
+        if not all(map(bytes.startswith, bodies, map(_OPENING.__mod__, zip(seqs, previous, strict=False)))):
+            return False
+        if _FACTS in b"".join(bodies):
+            for seq, data in zip(seqs, bodies, strict=True):
+                if _FACTS in data:
+                    self._note(checked_body(data, seq))
+        self.frontier.extend(leaves, _NO_NODES)
+        self.last_id = ids[-1]
+        return True
+
+    def _link(self, expected: int, seq: int, record_id: str, data: bytes) -> tuple[StoredBody, bytes]:
+        """Check the next record. The caller appends its leaf."""
         if seq > expected:
             raise VerificationError(f"it is missing; the next record is {seq}", expected)
         if seq < expected:
@@ -129,6 +147,47 @@ class Walk:
         if body.prev_digest != self.last_id:
             cause = f"it no longer has the hash that record {seq} holds for it, so one of the two was rewritten"
             raise VerificationError(cause if seq else "it has a predecessor", max(seq - 1, 0))
+        self.last_id = record_id
+        self._note(body)
+        return body, leaf
+
+    def _note(self, body: StoredBody) -> None:
+        if body.kind == "gap":
+            self.gaps.append({"seq": body.seq, "at": body.at, **(body.facts or {})})
+        elif body.kind in KEY_KINDS:
+            self.key_records.append(body)
+
+
+class Walk(Links):
+    """It checks each record, and hands it to `derive`. Payloads in the ranges `erasing` are checked and held back."""
+
+    def __init__(self, sizes: Iterable[int] = (), erasing: Iterable[Sequence[int]] = ()) -> None:
+        super().__init__(sizes)
+        self.erased = 0
+        self._unaccounted, self._erasing = _Bits(), _Bits()
+        for first, last in erasing:
+            self._erasing.put(first, last, True)
+
+    def run(self, rows: Iterable[tuple[Any, ...]], derive: Derive) -> None:
+        records: list[Record] = []
+        leaves: list[bytes] = []
+        weight, size = 0, self.frontier.size
+        for row in rows:
+            record, leaf = self._check(size, row)
+            records.append(record)
+            leaves.append(leaf)
+            size += 1
+            weight += sum(map(len, filter(None, row[4:])))
+            if weight > _BATCH_BYTES or size in self.roots:
+                self._hand_over(derive, records, leaves)
+                records, leaves, weight = [], [], 0
+        self._hand_over(derive, records, leaves)
+        if (seq := self._unaccounted.first()) is not None:
+            raise VerificationError("its payload is missing, and no erasure accounts for that", seq)
+
+    def _check(self, expected: int, row: tuple[Any, ...]) -> tuple[Record, bytes]:
+        seq, record_id, prev_digest, kind, data, *parts = row
+        body, leaf = self._link(expected, seq, record_id, data)
         if (prev_digest, kind) != (body.prev_digest, body.kind):
             raise VerificationError("its prev_digest or kind column differs from its body", seq)
         payload, detail = checked_payload(body, parts)
@@ -137,19 +196,17 @@ class Walk:
             self.erased += 1
         elif seq in self._erasing:
             payload = detail = None
-        if kind == "gap":
-            self.gaps.append({"seq": seq, "at": body.at, **(body.facts or {})})
-        elif kind in KEY_KINDS:
-            self.key_records.append(body)
-        elif kind == "erasure":
+        if kind == "erasure":
             for first, last in erased_by(body):
                 self._unaccounted.put(first, last, False)
         return Record(seq, record_id, prev_digest, data.decode(errors="replace"), body, detail, payload), leaf
 
-
-def _derive(derive: Derive, records: list[Record], nodes: list[Node]) -> None:
-    try:
-        derive(records, nodes)
-    except (sqlite3.IntegrityError, ValueError) as error:
-        where = f"records {records[0].seq} to {records[-1].seq}"
-        raise VerificationError(f"{where} contradict each other, so they were rewritten ({error})") from None
+    def _hand_over(self, derive: Derive, records: list[Record], leaves: list[bytes]) -> None:
+        nodes = self.frontier.extend(leaves, LOWEST_STORED_LEVEL)
+        if self.frontier.size in self.roots:
+            self.roots[self.frontier.size] = self.frontier.root()
+        try:
+            derive(records, nodes)
+        except (sqlite3.IntegrityError, ValueError) as error:
+            where = f"records {records[0].seq} to {records[-1].seq}"
+            raise VerificationError(f"{where} contradict each other, so they were rewritten ({error})") from None

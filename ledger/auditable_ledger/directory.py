@@ -40,6 +40,9 @@ class Directory:
         self.schedule = self.path / "publish.json"
         self.published = self.path / "published.json"
         self.replaced = self.path / "replaced-databases"
+        # In a fleet: the last erasure that this directory was cleaned for, and the recoveries that it has met.
+        self.erased = self.path / "erased"
+        self.recoveries = self.path / "recoveries"
         # Each of these says something by being there.
         self.unborn = self.path / "is-new"
         self.erasing = self.path / "is-erasing"

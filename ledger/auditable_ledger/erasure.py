@@ -16,14 +16,17 @@ import msgspec
 
 from . import clock, faults
 from .chain import Walk
-from .directory import sync_directory
+from .directory import Directory, sync_directory
 from .errors import Unavailable, VerificationError
 from .intake import Intake
+from .keys import DigestKey
 from .protocol import Erase, Erased
 from .record import Body, Entry, encode
 from .solo import SoloWriter
 from .stores.selection import selection
+from .stores.sqlite import SqliteStore
 
+UNFINISHED = "an erasure is recorded, but its text is still in the files"
 _RANGES_A_RECORD = 500
 _RETRY_SECONDS = 60
 
@@ -37,15 +40,27 @@ class Plan(msgspec.Struct):
 
 def erase(writer: SoloWriter, ask: Erase) -> Erased:
     """Unless it is refused or a dry run, the payloads are gone from the tables on return. `scrub` must follow."""
-    store, now = writer.store, clock.now()
+    report, entries = planned(writer.store, writer.digest_key, ask)
+    if entries:
+        report.seq = writer.frontier.size
+        plan = Plan(writer.last_id, entries, writer.directory.erasing.exists())
+        writer.directory.publish(writer.directory.erasing, encode(plan), 0o600, replace=True)
+        faults.point("erase.after_plan")
+        _carry_out(writer, plan)
+    return report
+
+
+def planned(store: SqliteStore, digest_key: DigestKey, ask: Erase) -> tuple[Erased, list[Entry]]:
+    """What would go, and the records that say so. There are none if nothing is to be done."""
+    now = clock.now()
     earlier = store.own_bodies("erasure")
     for body in earlier:
         if body.id == ask.id:  # asked again, after a crash
             done = body.facts or {}
-            return Erased(done["payloads"], done["runs"], done["actions"], body.seq)
+            return Erased(done["payloads"], done["runs"], done["actions"], body.seq), []
 
     def digest(kind: str, name: str) -> str:
-        return writer.digest_key.digest(f"erase {kind} {name}")
+        return digest_key.digest(f"erase {kind} {name}")
 
     asked_before = {found for body in earlier for found in (body.facts or {}).get("asked", ())}
     with selection(store.db, ask, now) as chosen:
@@ -54,7 +69,7 @@ def erase(writer: SoloWriter, ask: Erase) -> Erased:
             f"{kind} {name}" for kind, name in chosen.unmatched if digest(kind, name) not in asked_before
         ]
         if ask.dry_run or report.unmatched or not report.payloads or (report.unsettled and not ask.force):
-            return report
+            return report, []
         facts: dict[str, Any] = {"by": ask.by, "payloads": report.payloads, "runs": report.runs}
         facts |= {"actions": report.actions, "forced": len(report.unsettled), "before": ask.before}
         facts["asked"] = [*(digest("resource", n) for n in ask.resources), *(digest("text", t) for t in ask.texts)]
@@ -66,12 +81,20 @@ def erase(writer: SoloWriter, ask: Erase) -> Erased:
         aftermath = {"keys": chosen.inherited_keys(), "entangled": report.entangled}
     if any(aftermath.values()):
         entries.append(Entry(Body("aftermath", clock.new_id(), now, facts=aftermath)))
-    report.seq = writer.frontier.size
-    plan = Plan(writer.last_id, entries, writer.directory.erasing.exists())
-    writer.directory.publish(writer.directory.erasing, encode(plan), 0o600, replace=True)
-    faults.point("erase.after_plan")
-    _carry_out(writer, plan)
-    return report
+    return report, entries
+
+
+def erased_ranges(entries: list[Entry]) -> list[list[int]]:
+    return [span for entry in entries for span in (entry.body.facts or {}).get("records", ())]
+
+
+def clean_directory(directory: Directory, intake: Intake) -> None:
+    intake.blank_committed()
+    with contextlib.suppress(FileNotFoundError):
+        os.truncate(directory.log, 0)
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(directory.replaced)
+    faults.point("erase.after_spool")
 
 
 def resume(writer: SoloWriter) -> None:
@@ -86,7 +109,7 @@ def resume(writer: SoloWriter) -> None:
 
 def _carry_out(writer: SoloWriter, plan: Plan) -> None:
     store, directory = writer.store, writer.directory
-    ranges = [span for entry in plan.entries for span in (entry.body.facts or {}).get("records", ())]
+    ranges = erased_ranges(plan.entries)
     try:
         with store.transaction():
             store.clear_what_payloads_give()
@@ -125,19 +148,14 @@ class Scrub:
 
     def failed(self, error: Unavailable) -> None:
         """Each try may pause the ledger for long, so the next must wait."""
-        self.problem = f"an erasure is recorded, but its text is still in the files: {error}"
+        self.problem = f"{UNFINISHED}: {error}"
         self._next_try = time.monotonic() + _RETRY_SECONDS
 
     def attempt(self, writer: SoloWriter, intake: Intake) -> None:
         """All that was spooled before the erasure must have been drained."""
         store, directory = writer.store, writer.directory
         if not self._rewritten:
-            intake.blank_committed()
-            with contextlib.suppress(FileNotFoundError):
-                os.truncate(directory.log, 0)
-            with contextlib.suppress(FileNotFoundError):
-                shutil.rmtree(directory.replaced)
-            faults.point("erase.after_spool")
+            clean_directory(directory, intake)
             if not store.empty_wal():
                 return
             # Finding this out by filling the disk would fail the agents' own writes.

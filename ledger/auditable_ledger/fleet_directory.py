@@ -33,7 +33,8 @@ class FleetDirectory(Directory):
         return os.path.exists(self.host) or bool(self.segments()) or self.has_tables()
 
     def require_usable(self) -> None:
-        if os.path.exists(self.database):
+        """With `host.json` beside it, the SQLite database is what a migration has yet to set aside."""
+        if os.path.exists(self.database) and not os.path.exists(self.host):
             raise Unavailable(
                 f"{STORE_VARIABLE} is set, but {self} holds a SQLite ledger, whose keys the fleet does not know. "
                 f"Move it in with `auditable ledger migrate`, use another directory, or unset {STORE_VARIABLE}."

@@ -13,7 +13,7 @@ import errno
 import fcntl
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 
 from .directory import Directory, is_same_file
@@ -104,6 +104,21 @@ class Leases:
     def _file_as_opened(self) -> int:
         assert self._descriptor is not None
         return self._descriptor
+
+    @contextlib.contextmanager
+    def all_taken(self) -> Iterator[bool]:
+        """Keep every other process from any lease. Gives False if one is held already."""
+        with self._mutex:
+            try:
+                if taken := not self._held:
+                    fcntl.lockf(self._file(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                taken = False
+        try:
+            yield taken
+        finally:
+            if taken:
+                fcntl.lockf(self._file_as_opened(), fcntl.LOCK_UN)
 
     def is_free(self, name: str) -> bool:
         probe = Holder()

@@ -15,7 +15,7 @@ from .checkpoint import BadNote, Checkpoint, Signer, VerifierKey, claimed_size, 
 from .errors import VerificationError
 from .record import StoredBody
 
-Event = Literal["open", "close", "admit", "join", "revoke"]
+Event = Literal["open", "close", "admit", "join", "revoke", "recover"]
 
 
 def endorsement_of(key: VerifierKey) -> str:
@@ -51,6 +51,8 @@ class Lineage:
         self.hosts: dict[VerifierKey, Host] = {}
         self.admitted: set[VerifierKey] = set()
         self.revoked: dict[VerifierKey, int] = {}
+        self.vouched_for: set[VerifierKey] = set()  # admissions lead to these from the ledger's key
+        self.recoveries: list[str] = []  # the ids of the gaps at which a host accepted a loss for all
         self._by_start: dict[str, list[VerifierKey]] = {}  # how their signatures start, in base64
 
     @classmethod
@@ -90,8 +92,9 @@ class Lineage:
         if event == "join":  # by the key itself, or anyone could make it seem to vouch for their own ledger
             if by != key or key in self.hosts or not self.may_join(key):
                 raise BadNote("it was not admitted, or has joined before")
-            vouched_for = key in self.admitted or key == self.current
-            self.hosts[key] = Host(str(key), facts.get("host", ""), body.seq, vouched_for)
+            invited = key in self.admitted or key == self.current
+            self.hosts[key] = Host(str(key), facts.get("host", ""), body.seq, invited)
+            self.vouched_for.add(self.current)
             self._by_start.setdefault(b64encode(key.id[:3]).decode(), []).append(key)
         elif not self.is_in_force(by):
             raise BadNote("its signer has no say in this ledger")
@@ -101,6 +104,10 @@ class Lineage:
             self.is_open = False
         elif event == "admit":
             self.admitted.add(key)
+            if by == self.current or by in self.vouched_for:
+                self.vouched_for.add(key)
+        elif event == "recover":
+            self.recoveries.append(str(body.prev_digest))
         elif event == "revoke":
             self.revoked.setdefault(key, body.seq)
         else:

@@ -46,19 +46,22 @@ def recover(writer: SoloWriter) -> str:
         complete = kept is not None and all(walk.roots.get(c.size) == c.root for c in (own, kept) if c)
         if signed and complete and not loss:
             kind, facts = "repair", dict[str, object](cause=cause)
-            done = f"Rebuilt the derived tables from {size} records, none of them lost."
         else:
             longest = (own_note, own) if own and own.size > (kept.size if kept else size) else (outside, kept)
-            kind, facts = "gap", _loss(cause, size, signed, *longest)
-            done = f"Recorded a gap after {size} records ({cause}). Keys used in lost records are free again."
-            if not signed:
-                done += " No signature covered the records that remain: the gap says so."
+            kind, facts = "gap", loss_facts(cause, size, signed, *longest)
         entries = [Entry(Body(kind, clock.new_id(), clock.now(), facts=facts))]
         batch = writer.stage([*writer.owed(size), *entries], walk.frontier, walk.last_id, own=True)
     writer.keep_outside(batch.note)
     writer.directory.backup_mark.unlink(missing_ok=True)
     writer.reload()
-    return done
+    return what_was_done(size, facts)
+
+
+def what_was_done(size: int, facts: dict[str, object]) -> str:
+    if (signed := facts.get("earlier_records_were_signed")) is None:
+        return f"Rebuilt the derived tables from {size} records, none of them lost."
+    done = f"Recorded a gap after {size} records ({facts['cause']}). Keys used in lost records are free again."
+    return done if signed else f"{done} No signature covered the records that remain: the gap says so."
 
 
 def _opened(note: str | None, writer: SoloWriter) -> Checkpoint | None:
@@ -67,7 +70,7 @@ def _opened(note: str | None, writer: SoloWriter) -> Checkpoint | None:
     return None
 
 
-def _loss(cause: str, size: int, signed: bool, note: str | None, kept: Checkpoint | None) -> dict[str, object]:
+def loss_facts(cause: str, size: int, signed: bool, note: str | None, kept: Checkpoint | None) -> dict[str, object]:
     facts: dict[str, object] = {"cause": cause, "earlier_records_were_signed": signed}
     if kept:
         facts |= {"records": max(kept.size - size, 0), "abandoned_checkpoint": note}

@@ -37,7 +37,8 @@ def _ledger(directory: Directory) -> Integrity:
         summary += f" The payloads of {verified.erased:,} were erased, and the erasure is recorded."
     if verified.gaps:
         summary += " It records a gap, where records were lost: `auditable verify` says where."
-    return Integrity(True, "ledger", summary, checked, [_KEY, _REWRITE], verified.records, verified.root, verified.key)
+    skipped = [_KEY, _REWRITE, *([verified.fleet.caveat()] if verified.fleet else [])]
+    return Integrity(True, "ledger", summary, checked, skipped, verified.records, verified.root, verified.key)
 
 
 def _run(directory: Directory, run_id: str) -> Integrity:
@@ -49,5 +50,6 @@ def _run(directory: Directory, run_id: str) -> Integrity:
         "Other runs' records, and the tables from which this report was made: `auditable verify` checks those.",
         _KEY,
         _REWRITE,
+        *([proven.fleet.caveat()] if proven.fleet else []),
     ]
     return Integrity(True, "run", summary, checked, skipped, proven.ledger_records, proven.root, proven.key)

@@ -18,6 +18,7 @@ from ..directory import Directory
 from ..errors import LedgerError, VerificationError
 from ..lineage import Lineage
 from ..record import KEY_KINDS, Record, StoredBody, encode
+from ..signers import Fleet, fleet_of
 from ..stores.base import Damaged, Store
 from ..verify import snapshot
 from .parsing import FORMAT, MOST_BYTES, Bundle, Extension, Parts, Proven, TooLarge, parsed, part
@@ -36,6 +37,7 @@ class VerifiedBundle:
     key: str
     key_confirmed: bool
     summary: list[str]
+    fleet: Fleet | None = None
 
 
 def make(directory: Directory, run: str, earlier: Sequence[str] = ()) -> bytes:
@@ -153,6 +155,7 @@ def _check(bundle: Bundle, key: VerifierKey | None, earlier: Sequence[str]) -> V
         str(lineage.current),
         key is not None,
         summary.heading(run, checkpoint, len(seqs)) + lines,
+        fleet_of(lineage),
     )
 
 

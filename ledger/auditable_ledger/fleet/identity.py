@@ -19,15 +19,18 @@ class Identity(msgspec.Struct):
     store: str
 
 
+def saved_identity(directory: Directory) -> Identity | None:
+    try:
+        return msgspec.json.decode(directory.host.read_bytes(), type=Identity)
+    except (FileNotFoundError, ValueError):
+        return None
+
+
 def identity_of(directory: Directory) -> Identity:
     """Made at the first call. The file also keeps a process with no store set from starting a ledger here."""
     here = Identity(os.urandom(6).hex(), directory.path.stat().st_ino, directory.shown)
-    try:
-        saved = msgspec.json.decode(directory.host.read_bytes(), type=Identity)
-        if saved.home == here.home:
-            return saved
-    except (FileNotFoundError, ValueError):
-        pass
+    if (saved := saved_identity(directory)) and saved.home == here.home:
+        return saved
     directory.publish(directory.host, encode(here), directory.mode(), replace=True)
     return here
 
@@ -46,6 +49,13 @@ class HostKey:
         if not given and not os.path.lexists(directory.signing_key):
             directory.publish(directory.signing_key, custody.pem(Ed25519PrivateKey.generate()), 0o600)
         self.private = given[0] if given else custody.read_key(directory.signing_key)
+
+    @staticmethod
+    def in_hand(directory: Directory) -> Ed25519PrivateKey | None:
+        """The key that a writer would sign with, unless it had to make one."""
+        if given := custody.supplied():
+            return given[0]
+        return custody.read_key(directory.signing_key) if os.path.lexists(directory.signing_key) else None
 
     def prepare_next(self, to: str | None) -> Ed25519PrivateKey:
         """It is on disk before the chain names it, so a crash cannot lose the only key in force."""

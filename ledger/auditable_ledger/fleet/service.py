@@ -6,11 +6,16 @@ import time
 from .. import protocol
 from ..checkpoint import BadNote, VerifierKey
 from ..directory import Directory
-from ..errors import Busy, Unavailable
+from ..errors import Busy, Locked, Unavailable
 from ..fleet_directory import FleetDirectory
 from ..leases import alive, leases_of
 from ..service import Service
 from ..stores.questions import Standing
+from . import migration
+from .erasure import erase
+from .presence import present
+from .recovery import recover
+from .scrub import Scrub
 from .writer import FleetWriter
 
 _RECONNECT_AFTER = 0.1
@@ -19,17 +24,20 @@ _RECONNECT_AFTER = 0.1
 class FleetService(Service[FleetWriter]):
     # Every other host waits while a batch is committed.
     large_batch = 1 << 20
+    directory: FleetDirectory
 
     def __init__(self, directory: Directory) -> None:
         super().__init__(directory)
         self._failure: tuple[float, Busy] | None = None
         self._holds_leases = False
+        self._scrub = Scrub(directory)
 
     def _open(self) -> FleetWriter:
-        assert isinstance(self.directory, FleetDirectory)
         if self._failure and time.monotonic() < self._failure[0]:
             raise Busy(str(self._failure[1]))
         try:
+            if self.directory.database.exists() and self.directory.host.exists():
+                migration.finish(self.directory)
             return FleetWriter(self.directory)
         except Busy as error:
             self._failure = time.monotonic() + _RECONNECT_AFTER, error
@@ -93,13 +101,52 @@ class FleetService(Service[FleetWriter]):
             return len(statements)
 
     def _erase(self, ask: protocol.Erase) -> protocol.Erased:
-        raise NotImplementedError
+        self._require_all_read()
+        with self._writing() as writer, present(self.directory):
+            report = erase(writer, ask)
+        if not ask.dry_run:
+            self._scrub = Scrub(self.directory)
+            self.finish_erasure()
+            if self._scrub.problem:
+                raise Unavailable(self._scrub.problem)
+        return report
 
     def _recover(self) -> str:
-        raise NotImplementedError
+        with self._writing(sound=False) as writer, present(self.directory):
+            done = recover(writer)
+        self.close()
+        return done
 
     def finish_erasure(self) -> None:
-        pass
+        try:
+            if self._scrub.is_due() and self._writer and self._scrub.is_needed(self._writer):
+                self._try_scrub(self._scrub)
+        except Busy:
+            self._scrub.failed(None)
+        except Unavailable as error:
+            self._scrub.failed(error)
+
+    def _try_scrub(self, scrub: Scrub) -> None:
+        with self._writing() as writer:
+            head, owed = writer.last_id, scrub.owes_directory(writer)
+        if owed:
+            # After a restart, frames that were committed long ago are known to be so only once they are read again.
+            self.intake.refresh()
+            targets = self.intake.everything()
+            while targets := {segment: end for segment, end in targets.items() if segment.done < end}:
+                self.drain(targets, self.large_batch)
+            self._require_all_read()
+        with self._writing() as writer:
+            if owed:
+                scrub.clean(self.intake)
+            if erasures := scrub.pending(writer):
+                with present(self.directory):
+                    if not scrub.rewrite(writer.store, erasures):
+                        raise Locked("a reader, or another host's scrub, is in the way")
+            scrub.finished(head)
+
+    def trouble(self) -> str | None:
+        return super().trouble() or self._scrub.problem
 
 
 def _changes_something(writer: FleetWriter, ask: protocol.Manage, key: VerifierKey) -> bool:

@@ -19,6 +19,7 @@ from ..stores.postgres import PostgresStore
 from ..writer import Batch, Writer
 from .identity import HostKey, host_name, identity_of
 from .leases import INTENTS, LeaseRows
+from .losses import Recoveries, gap_for
 
 Statement = tuple[Signer, Event, VerifierKey]
 
@@ -32,6 +33,8 @@ class FleetWriter(Writer):
     _note: str
     # What this host has itself found wrong. `damage` may also be another's word.
     _fault: str | None
+    _flagged: str | None = None
+    _owed_gap: Entry | None = None
 
     def __init__(self, directory: FleetDirectory) -> None:
         super().__init__(directory)
@@ -39,6 +42,7 @@ class FleetWriter(Writer):
         if (joining := joining_setting()) not in ("open", "admitted"):
             raise Unavailable(f"{JOIN_VARIABLE} is {joining!r}. Set it to open or admitted.")
         self._restricts = joining == "admitted"
+        self.recoveries = Recoveries(directory)
         self.store = PostgresStore.for_writing(directory.store)
         try:
             self._host = identity_of(directory)
@@ -50,6 +54,9 @@ class FleetWriter(Writer):
             self.leases = LeaseRows(self.store, self._host.id, self.digest_key)
             if self.damage is None:
                 self._join()
+                if self._owed_gap:
+                    self.commit([self._owed_gap], own=True)
+                self.recoveries.meet(self.lineage)
                 if self._note != directory.read_checkpoint():  # a resend may be about to be acknowledged
                     self.keep_outside(self._note)
             # For this host's agents, which need not reach the database.
@@ -111,8 +118,10 @@ class FleetWriter(Writer):
             fault = self._loss(kept.size, kept.root, self.frontier)
         except (BadNote, Damaged) as error:
             fault = f"the database, or the checkpoint in {self.directory}, is damaged ({error})"
-        self._fault = self.damage = fault or self.damage
+        if fault and not self.damage and self.recoveries.any_new(self.lineage):
+            self._owed_gap, fault = gap_for(note, fault), None
         self._warn_others(fault)
+        self._fault = self.damage = fault or self.damage
 
     def _loss(self, size: int, root: bytes, head: Frontier) -> str | None:
         if size > head.size:
@@ -127,11 +136,11 @@ class FleetWriter(Writer):
 
     def _warn_others(self, fault: str | None) -> None:
         """A host that saw none of the lost records would go on, and pay again."""
-        if fault:
+        if fault and not self._flagged:  # else this could come just after a recovery, and undo it
             self.store.db.execute("UPDATE ledger_state SET damage = ? WHERE damage IS NULL", (fault,))
 
     def look_again(self) -> None:
-        note, flagged, version, last_id, size = self.store.db.execute(_HEAD).fetchone() or (None,) * 5
+        note, self._flagged, version, last_id, size = self.store.db.execute(_HEAD).fetchone() or (None,) * 5
         if version != self.store.version():
             raise Unavailable(f"the schema in {self.directory.shown} has changed. Upgrade auditable-sdk here.")
         if not self._fault and (note, size, last_id) != (self._note, self.frontier.size, self.last_id):
@@ -139,7 +148,7 @@ class FleetWriter(Writer):
                 self._fault = self._follow(note or "", size or 0, last_id)
             except (BadNote, Damaged, VerificationError) as error:
                 self._fault = f"the database or its checkpoint is damaged ({error})"
-        self.damage = self._fault or flagged
+        self.damage = self._fault or self._flagged
 
     def _follow(self, note: str, size: int, last_id: str | None) -> str | None:
         """Move to the database's head, if a key in force signed it and it extends the head in hand."""
@@ -157,6 +166,8 @@ class FleetWriter(Writer):
 
     def _is_current(self) -> bool:
         self.look_again()
+        if not self.damage:
+            self.recoveries.meet(self.lineage)
         return not self.damage
 
     def adopt(self, committed: Batch) -> None:

@@ -156,12 +156,16 @@ class Store(abc.ABC):
         )
         self.derive(records, nodes)
 
-    def rows(self) -> Iterator[Row]:
+    def bodies(self) -> Iterator[Row]:
+        return self.scan("SELECT seq, record_id, CAST(body AS BLOB) FROM records ORDER BY seq")
+
+    def rows(self, since: int | None = None) -> Iterator[Row]:
         """Each record's five columns, then its payload's five, as stored and in order."""
+        later = "" if since is None else f"WHERE r.seq >= {since:d}"
         return self.scan(
-            """SELECT r.seq, r.record_id, r.prev_digest, r.kind, CAST(r.body AS BLOB),
+            f"""SELECT r.seq, r.record_id, r.prev_digest, r.kind, CAST(r.body AS BLOB),
                       p.salt, p.detail, p.args, p.result, p.states
-            FROM records AS r LEFT JOIN payloads AS p ON p.seq = r.seq ORDER BY r.seq"""
+            FROM records AS r LEFT JOIN payloads AS p ON p.seq = r.seq {later} ORDER BY r.seq"""
         )
 
     def first_stray_payload(self, size: int) -> int | None:
@@ -174,6 +178,10 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def redefined(self) -> str | None:
         """What is defined otherwise than this version of the schema says, or could alter what is written."""
+
+    def alarm(self) -> str | None:
+        """Why a host of a fleet has stopped all the others."""
+        return None
 
     def physical_fault(self) -> str | None:
         return None

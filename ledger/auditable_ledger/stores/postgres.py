@@ -9,7 +9,7 @@ from ..address import Address
 from ..errors import LedgerError, Locked, Unavailable
 from ..merkle import Node
 from ..record import Record, encode
-from . import fitting, postgres_schema, schema
+from . import fitting, postgres_catalog, postgres_schema, schema
 from .base import LOWEST_STORED_LEVEL, Row, Store
 from .dialect import insertion
 from .postgres_connection import PostgresConnection
@@ -176,6 +176,8 @@ class PostgresStore(Store):
         return self._fetched.get((0, seq)) or super()._record_id(seq)
 
     def redefined(self) -> str | None:
-        for name in sorted(schema.EVERYTHING.keys() - self._relations()):
-            return f"the {schema.EVERYTHING[name].split()[1].lower()} {name} is missing or was redefined"
-        return None
+        return next((str(fault) for fault in postgres_catalog.faults(self.db)), None)
+
+    def alarm(self) -> str | None:
+        found: str | None = self.value("SELECT damage FROM ledger_state")
+        return found

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..address import NO_DRIVER, STORE_VARIABLE, Address
@@ -132,11 +132,11 @@ class PostgresConnection:
                 last = self.raw.execute(sql, params)
         return last
 
-    def script(self, sql: str) -> None:
+    def script(self, sql: str) -> "psycopg.Cursor[Row]":
         """Statements in PostgreSQL's own dialect, with no parameters."""
         self._send()
         with self._talking():
-            self.raw.execute(sql, prepare=False)
+            return self.raw.execute(sql, prepare=False)
 
     @contextlib.contextmanager
     def transaction(self, *opening: str) -> Iterator[None]:
@@ -152,7 +152,7 @@ class PostgresConnection:
         finally:
             self._in_transaction = False
 
-    def copy(self, table: str, types: Sequence[str], rows: Sequence[Row]) -> None:
+    def copy(self, table: str, types: Sequence[str], rows: Iterable[Row]) -> None:
         self._send()
         with self._talking(), self.raw.cursor().copy(f"COPY {table} FROM STDIN (FORMAT BINARY)") as copy:
             copy.set_types(types)

@@ -48,8 +48,9 @@ def _define_json() -> None:
     _function("json_untyped(jsonb)", "json_term", "$1 #>> '{}'")
     _function("json_extract(text, text)", "json_term", "json_untyped(json_item($1, $2))")
     _operator("->>", "text", "text", "json_extract")
-    _ROUTINES["json_members(text)"] = f"""CREATE FUNCTION json_members(text) RETURNS TABLE (key text, value json_term)
-    LANGUAGE sql {_PURE} ROWS 10 BEGIN ATOMIC
+    # With named results, a nameless argument is printed as "", and so a dump of the function would not load.
+    _ROUTINES["json_members(text)"] = f"""CREATE FUNCTION json_members(document text)
+    RETURNS TABLE (key text, value json_term) LANGUAGE sql {_PURE} ROWS 10 BEGIN ATOMIC
         SELECT (n - 1)::text, json_untyped(json_typed(member))
         FROM json_array_elements(CASE WHEN $1 ~ '^\\s*\\[' THEN json_readable($1) END) WITH ORDINALITY AS j (member, n)
         UNION ALL SELECT name, json_untyped(json_typed(member))

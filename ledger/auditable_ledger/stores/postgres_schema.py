@@ -42,6 +42,10 @@ FLEET = {
     id INTEGER PRIMARY KEY CHECK (id = 0),
     digest_key TEXT NOT NULL
 )""",
+    # A row for each erasure whose text may still be in dead rows: see `fleet/scrub.py`.
+    "erasing": """CREATE TABLE erasing (
+    seq BIGINT PRIMARY KEY
+)""",
     # When each host was last heard from. The chain, not this, says which keys may sign.
     "hosts": """CREATE TABLE hosts (
     host_id TEXT PRIMARY KEY,
