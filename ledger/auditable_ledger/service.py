@@ -251,7 +251,8 @@ def _unplaced(writer: Writer, entry: Entry, refused: dict[str, LedgerError]) -> 
         return None
     now = questions.standing(writer.store, change.id)
     if now and body.step and (change.status in (now.status, "in_doubt") or (change.status, now.status) in _FOLLOWED_BY):
-        return replace(entry, body=Body("step", body.id, body.at, body.run, step=body.step))
-    facts = {"cause": f"an outcome came too late: {refused[body.id]}", "reported": change.status}
-    gap = Body("gap", body.id, body.at, body.run, facts=facts)
-    return Entry(gap, entry.detail, entry.args, entry.result, entry.states)
+        kept = Body("step", body.id, body.at, body.run, step=body.step)
+    else:
+        facts = {"cause": f"an outcome came too late: {refused[body.id]}", "reported": change.status}
+        kept = Body("gap", body.id, body.at, body.run, facts=facts)
+    return Entry(kept, entry.detail, entry.args, entry.result, entry.states)

@@ -180,20 +180,20 @@ def test_an_intent_whose_answer_was_lost_is_not_acted_on_once_settled_elsewhere(
 def test_a_host_that_froze_in_a_commit_does_not_stop_the_others(ledger, new_host, store):
     frozen = new_host().start(
         """
-        audit.configure(mode="embedded")
+        audit.configure(mode="embedded", timeout=60)
         act = audit.gate(policy=lambda state, action: (True, ""))(lambda: "done")
         act()
         def freeze(name):
             if name == "ledger.before_commit":
                 faults.handler = None
-                os.kill(os.getpid(), signal.SIGSTOP)
+                signal.raise_signal(signal.SIGSTOP)
         faults.handler = freeze
         print(act())
         """
     )
     holding = "select count(*) from pg_locks join pg_stat_activity using (pid) where objid = 0 and classid = "
     holding += "current_schema()::regnamespace and state_change < now() - interval '1 s'"
-    wait_until(lambda: execute(store, holding) == [(1,)])
+    wait_until(lambda: frozen.poll() is not None or execute(store, holding) == [(1,)])
     audit.configure(timeout=60)
     assert use() == "ops"
     frozen.send_signal(signal.SIGCONT)

@@ -16,14 +16,14 @@ from ..errors import Busy, Locked, Unavailable
 from ..keys import DigestKey
 from ..protocol import Lease, Taken
 from ..record import Change
-from ..stores.postgres import LOCK_SPACE, PostgresStore
+from ..stores.postgres import LEASES_LOCK, LOCK_SPACE, PostgresStore, taking
 from ..stores.questions import Standing
 from ..stores.schema import WAITING
 
 SILENCE = 5
 HEARTBEAT = 1.0
 INTENTS = "running", "compensating"
-_REST = 0.004  # a refusal is repeated from memory for so long, or waiting calls would keep the log's lock busy
+_REST = 0.004  # a refusal is repeated from memory for so long, or waiting calls would keep the server busy
 _COURTESY = 0.03  # long enough for a waiting host to ask again
 
 # After a restart of the server, everyone gets time to come back.
@@ -102,7 +102,7 @@ class LeaseRows:
         for name in self._barred.keys() & names.keys():
             return Taken(names[name], self._barred[name][1])
         keys = {self._keyed(name)[:32] for name in ask.keys}
-        with self._store.transaction():
+        with self._store.transaction(lock=LEASES_LOCK):
             self._db.defer(_UNSYNCED)
             rivals = self._standing(self._rivals([*names]))
             lent = {r.family for r in rivals if r.silent and r.unsettled and (ask.settling or keys & {*r.names})}
@@ -131,18 +131,19 @@ class LeaseRows:
             raise Unavailable(_LOST)
 
     def fence(self, change: Change) -> str | None:
-        """Tie an action to the leases that it was judged under. Call it under the log's lock."""
+        """Tie an action to the leases that it was judged under. Call it in the transaction that records it."""
         if change.holder is None or change.rev is None:
             return None
+        self._db.defer(taking(LEASES_LOCK))
         sql = """WITH tied AS (UPDATE leases SET action_id = ?1 WHERE host_id = ?2 AND step_id = ?3 RETURNING family)
-            SELECT EXISTS (SELECT 1 FROM tied),
-                ARRAY(SELECT unnest(names) FROM leases WHERE host_id = ?2 AND family IN (SELECT family FROM tied))"""
-        held, names = self._db.execute(sql, (change.id, self._host_id, change.holder)).fetchone()
+            SELECT names, EXISTS (SELECT 1 FROM leases AS l WHERE l.host_id <> ?2 AND l.names && own.names)
+            FROM leases AS own WHERE host_id = ?2 AND family IN (SELECT family FROM tied)"""
+        family = self._db.execute(sql, (change.id, self._host_id, change.holder)).fetchall()
         if change.status not in INTENTS:
             return None
-        if not held:
+        if not family:
             return _LOST
-        rivals = self._standing(self._rivals(names))
+        rivals = self._standing(self._rivals([name for names, is_shared in family if is_shared for name in names]))
         return f"its resources are still leased to {rivals[0]}." if rivals else None
 
     def release(self, holders: list[str]) -> None:
@@ -168,7 +169,7 @@ class LeaseRows:
 
     def free(self, host_id: str) -> int:
         """Break a silent host's leases, but for those of an action in doubt. Returns how many stay."""
-        with self._store.transaction():
+        with self._store.transaction(lock=LEASES_LOCK):
             silent = self._store.value(f"SELECT {SILENT} FROM hosts AS h WHERE host_id = ?", host_id)
             if silent:
                 self._db.execute(f"DELETE FROM leases AS l WHERE host_id = ? AND NOT {IS_UNSETTLED}", (host_id,))

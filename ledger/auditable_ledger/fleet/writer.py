@@ -14,8 +14,9 @@ from ..lineage import Event, Lineage, fleet_facts
 from ..merkle import Frontier
 from ..record import KEY_KINDS, Body, Change, Entry
 from ..stores import questions
-from ..stores.base import Damaged
+from ..stores.base import LOWEST_STORED_LEVEL, Damaged
 from ..stores.postgres import PostgresStore
+from ..stores.schema import RARE
 from ..writer import Batch, Writer
 from .identity import HostKey, host_name, identity_of
 from .leases import INTENTS, LeaseRows
@@ -24,8 +25,11 @@ from .losses import Recoveries, gap_for
 Statement = tuple[Signer, Event, VerifierKey]
 
 _TOO_LATE = "this host was out of reach for so long that another took its action to be in doubt. Retry."
-_HEAD = """SELECT (SELECT note FROM checkpoint), damage, version,
-    (SELECT record_id FROM records ORDER BY seq DESC LIMIT 1), (SELECT max(seq) + 1 FROM records) FROM ledger_state"""
+# With the head come the ids of up to 64 records after the head in hand, which is usually all that is new.
+_HEAD = f"""SELECT (SELECT note FROM checkpoint), damage, version, seq + 1, record_id,
+        (SELECT string_agg(record_id, '' ORDER BY seq) FROM records WHERE seq >= ?1 AND seq < ?1 + 64),
+        EXISTS (SELECT 1 FROM records WHERE {RARE} AND seq + 0 >= ?1)
+    FROM ledger_state LEFT JOIN (SELECT seq, record_id FROM records ORDER BY seq DESC LIMIT 1) AS last ON true"""
 
 
 class FleetWriter(Writer):
@@ -140,27 +144,33 @@ class FleetWriter(Writer):
             self.store.db.execute("UPDATE ledger_state SET damage = ? WHERE damage IS NULL", (fault,))
 
     def look_again(self) -> None:
-        note, self._flagged, version, last_id, size = self.store.db.execute(_HEAD).fetchone() or (None,) * 5
+        row = self.store.db.execute(_HEAD, (self.frontier.size,)).fetchone() or (None,) * 7
+        note, self._flagged, version, size, last_id, new_ids, has_rare = row
         if version != self.store.version():
             raise Unavailable(f"the schema in {self.directory.shown} has changed. Upgrade auditable-sdk here.")
         if not self._fault and (note, size, last_id) != (self._note, self.frontier.size, self.last_id):
             try:
-                self._fault = self._follow(note or "", size or 0, last_id)
-            except (BadNote, Damaged, VerificationError) as error:
+                if has_rare:
+                    newer = self.store.own_bodies(*KEY_KINDS, since=self.frontier.size)
+                    self.lineage.extend(body for body in newer if body.seq < (size or 0))
+                self._fault = self._follow(note or "", size or 0, last_id, bytes.fromhex(new_ids or ""))
+            except (ValueError, Damaged, VerificationError) as error:
                 self._fault = f"the database or its checkpoint is damaged ({error})"
         self.damage = self._fault or self._flagged
 
-    def _follow(self, note: str, size: int, last_id: str | None) -> str | None:
+    def _follow(self, note: str, size: int, last_id: str | None, leaves: bytes) -> str | None:
         """Move to the database's head, if a key in force signed it and it extends the head in hand."""
-        newer = self.store.own_bodies(*KEY_KINDS, since=self.frontier.size)
-        self.lineage.extend(body for body in newer if body.seq < size)
-        head = self.store.with_nodes(lambda nodes: Frontier.load(size, nodes))
-        if loss := self._loss(self.frontier.size, self.frontier.root(), head):
-            self._warn_others(loss)
-            return loss
-        signed = self.lineage.open(note)
-        if (signed.size, signed.root) != (size, head.root()):
+        signed, head = self.lineage.open(note), self.frontier.copy()
+        head.extend([leaves[start : start + 32] for start in range(0, len(leaves), 32)], LOWEST_STORED_LEVEL)
+        if not leaves or (signed.size, signed.root) != (head.size, head.root()):
+            head = self.store.with_nodes(lambda nodes: Frontier.load(size, nodes))
+            if loss := self._loss(self.frontier.size, self.frontier.root(), head):
+                self._warn_others(loss)
+                return loss
+        if (signed.size, signed.root, size) != (head.size, head.root(), head.size):
             return "the database does not match its own signed checkpoint"
+        if last_id != self.last_id and size == self.frontier.size:
+            return "the last record's id was edited"
         self.frontier, self.last_id, self._note = head, last_id, note
         return None
 

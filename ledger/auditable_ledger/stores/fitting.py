@@ -29,8 +29,8 @@ def fit(name: str) -> str:
 
 
 def fitted(record: Record) -> Record:
-    body, detail = record.text, record.payload.detail if record.payload else ""
-    if all(len(text) <= LONGEST_NAME and text.isascii() and "\\u0000" not in text for text in (body, detail)):
+    text = record.text + (record.payload.detail if record.payload else "")
+    if len(text) <= LONGEST_NAME and text.isascii() and "\\u0000" not in text:
         return record
     fitting = replace(record, body=_fitted(record.body, ""), detail=_fitted(record.detail, ""))
     if record.detail and fitting.detail and record.detail.resource:  # cut, a quarantine would no longer match

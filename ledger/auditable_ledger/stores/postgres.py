@@ -20,18 +20,25 @@ T = TypeVar("T")
 STALL_SECONDS = 5
 # Advisory locks are known by two numbers. The first is the schema's, so that tenants never wait for each other.
 LOCK_SPACE = "(SELECT oid::int FROM pg_namespace WHERE nspname = current_schema())"
-_LOG_LOCK = 0
+# A host's own lock has an odd number. Whoever takes both of these takes the log's first.
+_LOG_LOCK, LEASES_LOCK = 0, 2
 _WRITER_SETTINGS = f"""SET lock_timeout = '1s'; SET statement_timeout = 0; SET jit = off;
     SET idle_in_transaction_session_timeout = 0;
     SET enable_seqscan = off; -- else a plan that was made while a table was empty would go on scanning it
+    SET plan_cache_mode = force_generic_plan;
     SET tcp_keepalives_idle = {STALL_SECONDS}; SET tcp_keepalives_interval = 1; SET tcp_keepalives_count = 3;
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
 # A host that froze, or lost its network, in the middle of a commit would stop all the others.
 _END_STALLED = f"""SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
-    WHERE locktype = 'advisory' AND granted AND classid = {LOCK_SPACE}::oid AND objid = {_LOG_LOCK} AND objsubid = 2
+    WHERE locktype = 'advisory' AND granted AND classid = {LOCK_SPACE}::oid AND objsubid = 2
+        AND objid IN ({_LOG_LOCK}, {LEASES_LOCK})
         AND datname = current_database() AND wait_event_type = 'Client' AND application_name <> 'auditable (patient)'
         AND state_change < clock_timestamp() - interval '{STALL_SECONDS} s'"""
 _FEW = 8
+
+
+def taking(lock: int) -> str:
+    return f"SELECT pg_advisory_xact_lock({LOCK_SPACE}, {lock})"
 
 
 class PostgresStore(Store):
@@ -82,11 +89,10 @@ class PostgresStore(Store):
             self.db.execute("INSERT INTO ledger_state VALUES (0, ?, NULL)", (schema.VERSION,))
 
     @contextlib.contextmanager
-    def transaction(self, kind: str = "IMMEDIATE") -> Iterator[None]:
+    def transaction(self, kind: str = "IMMEDIATE", lock: int = _LOG_LOCK) -> Iterator[None]:
         opening = ["BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"]
         if kind == "IMMEDIATE":  # each statement after the lock must see what its last holder committed
-            lock = f"SELECT pg_advisory_xact_lock({LOCK_SPACE}, {_LOG_LOCK})"
-            opening = ["BEGIN ISOLATION LEVEL READ COMMITTED", lock]
+            opening = ["BEGIN ISOLATION LEVEL READ COMMITTED", taking(lock)]
         try:
             with self.db.transaction(*opening):
                 yield

@@ -106,6 +106,7 @@ class PostgresConnection:
         self.raw.prepare_threshold = 2
         self._waiting: list[tuple[str, Sequence[Any]]] = []
         self._in_transaction = False
+        self._copying: contextlib.ExitStack | None = None
         self._scans = itertools.count()
 
     @contextlib.contextmanager
@@ -125,6 +126,7 @@ class PostgresConnection:
         self._waiting.append((for_postgres(sql), params))
 
     def _send(self) -> Rows:
+        self._end_copy()
         waiting, self._waiting = self._waiting, []
         last: Rows = _NoRows()
         with self._talking(), self.raw.pipeline() if len(waiting) > 1 else contextlib.nullcontext():
@@ -146,6 +148,8 @@ class PostgresConnection:
             self.execute("COMMIT")
         except BaseException:
             self._waiting = []
+            with contextlib.suppress(LedgerError):
+                self._end_copy()
             with contextlib.suppress(psycopg.Error):
                 self.raw.rollback()
             raise
@@ -153,11 +157,21 @@ class PostgresConnection:
             self._in_transaction = False
 
     def copy(self, table: str, types: Sequence[str], rows: Iterable[Row]) -> None:
+        """In a transaction, the server is left to work through the rows until the next statement."""
         self._send()
-        with self._talking(), self.raw.cursor().copy(f"COPY {table} FROM STDIN (FORMAT BINARY)") as copy:
+        with self._talking(), contextlib.ExitStack() as stack:
+            copy = stack.enter_context(self.raw.cursor().copy(f"COPY {table} FROM STDIN (FORMAT BINARY)"))
             copy.set_types(types)
             for row in rows:
                 copy.write_row(row)
+            if self._in_transaction:
+                self._copying = stack.pop_all()
+
+    def _end_copy(self) -> None:
+        copying, self._copying = self._copying, None
+        if copying:
+            with self._talking():
+                copying.close()
 
     def scan(self, sql: str) -> Iterator[Row]:
         name = f"scan_{next(self._scans)}"
