@@ -50,22 +50,40 @@ def main(folder, quick):
                 print(f"{labels[ours]} / {labels[theirs]}")
                 ratio("of the medians", median[ours] / median[theirs], math.floor(target * 1e5) / 1e5)
                 ratio("of the p99s", p99[ours] / p99[theirs], None)
+    memory(folder / "memory", 100_000 if quick else 1_000_000)
+
+
+def memory(folder, calls):
+    heading(f"A client's resident memory over {calls:,} small observed calls")
+    sizes = []
+    with contextlib.ExitStack() as stack:
+        process = start(stack, "observed", "growing", folder)
+        for _ in range(100):
+            take_turn(process, calls // 100)
+            sizes.append(int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(process.pid)])) * 1024 / 1e6)
+    print("the most in each fifth, MB:", *(f"{max(sizes[n : n + 20]):.1f}" for n in range(0, 100, 20)))
 
 
 def measure(folder, payload, subjects, rounds):
     times = {name: [] for name, _, _ in subjects}
     with contextlib.ExitStack() as stack:
-        processes = {}
-        for name in times:
-            (folder / name).mkdir(parents=True)
-            stack.callback(stop_ledger, folder / name)
-            command = [sys.executable, Path(__file__).with_name("subjects.py"), name, payload, folder / name]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            processes[name] = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
-            stack.callback(processes[name].terminate)
+        processes = {name: start(stack, name, payload, folder / name) for name in times}
         for turn in range(1 + rounds):
             for name, _, count in subjects:
-                print(count, file=processes[name].stdin, flush=True)
-                found = json.loads(processes[name].stdout.readline())
+                found = take_turn(processes[name], count)
                 times[name] += found if turn else []  # the first turn warms up
     return times
+
+
+def start(stack, name, payload, folder):
+    folder.mkdir(parents=True)
+    stack.callback(stop_ledger, folder)
+    command = [sys.executable, Path(__file__).with_name("subjects.py"), name, payload, folder]
+    process = stack.enter_context(subprocess.Popen(command, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+    stack.callback(process.terminate)
+    return process
+
+
+def take_turn(process, count):
+    print(count, file=process.stdin, flush=True)
+    return json.loads(process.stdout.readline())

@@ -32,6 +32,7 @@ MAKERS = {
     "fields": lambda number: _fields(_text(PROSE, number)),
     "text": lambda number: {"message": _text(PROSE, number)},
     "mail": lambda number: {"message": _text(MAIL, number)},
+    "growing": lambda number: {f"order_{number // 10}": f"paid {number}"},  # ever new keys, to fill any cache
 }
 PAYLOADS = {name: make(0) for name, make in MAKERS.items()}
 
