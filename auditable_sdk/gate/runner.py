@@ -6,6 +6,7 @@ runner never suspends, so such a coroutine runs to its end with no event loop.
 
 import asyncio
 import contextvars
+import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,11 @@ from typing import Any, TypeVar
 from .action import Notice
 
 T = TypeVar("T")
+
+# Each has one thread, and is here only while that has nothing to do. So no request ever waits behind another.
+_idle: list[ThreadPoolExecutor] = []
+_MOST_IDLE = 8
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 class Runner:
@@ -88,18 +94,24 @@ class AsyncRunner(Runner):
 
     async def blocking(self, function: Callable[..., T], *args: Any) -> T:
         # Not the loop's default executor: that may be full of sync gates waiting for the lease that we hold.
-        executor = ThreadPoolExecutor(1, "auditable")
+        try:
+            executor = _idle.pop()
+        except IndexError:
+            executor = ThreadPoolExecutor(1, "auditable")
         try:
             future = asyncio.wrap_future(executor.submit(function, *args))
         except RuntimeError:  # the interpreter is shutting down
-            return function(*args)
-        finally:
             executor.shutdown(wait=False)
+            return function(*args)
         while not future.done():
             try:
                 await asyncio.wait([future])
             except asyncio.CancelledError as cancelled:
                 self._cancelled = cancelled
+        if len(_idle) < _MOST_IDLE:
+            _idle.append(executor)
+        else:
+            executor.shutdown(wait=False)
         return future.result()
 
     async def sleep(self, seconds: float) -> None:
