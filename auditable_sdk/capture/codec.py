@@ -113,7 +113,10 @@ def _walked_carefully(value: Any, redactor: Redactor, known: list[str], argument
 
 def capture_text(text: str, known: list[str]) -> str:
     """Prose that is safe to store: scrubbed, cut and valid UTF-8."""
-    walk = Walk(settings.redactor, known, True)
+    redactor = settings.redactor
+    if not known and type(text) is str and len(text) <= MAX_TEXT and text.isascii() and not redactor.suspects([text]):
+        return text
+    walk = Walk(redactor, known, True)
     walk.characters = MAX_TEXT
     return walk.text(escaped(str.__getitem__(text, slice(MAX_TEXT + 2 * SECRET_OVERHANG))))
 

@@ -28,31 +28,39 @@ def clone(value: Any, *, everything: bool) -> Any:
 
     Data is always copied, and a client or a connection never. Other objects are copied only with `everything`.
     """
+    if type(value) is dict and not value:
+        return {}
     return value if id(type(value)) in _ATOMS else _clone(value, everything, {}, 0)
 
 
 def _clone(value: Any, everything: bool, memo: Memo, depth: int) -> Any:
+    place = id(value)
     try:
         if id(type(value)) in _ATOMS or depth > _DEEPEST:
             return value
-        if id(value) not in memo:
-            memo[id(value)] = _copied(value, everything, memo, depth + 1), value
+        if place not in memo:
+            memo[place] = _copied(value, everything, memo, depth + 1), value
     except Exception:
-        memo[id(value)] = value, value
-    return memo[id(value)][0]
+        memo[place] = value, value
+    return memo[place][0]
 
 
 def _copied(value: Any, everything: bool, memo: Memo, depth: int) -> Any:
     """A mutable copy enters the memo before its contents do, so that a cycle finds it."""
     cls = type(value)
-    if cls is dict and _ATOMS.issuperset(map(id, map(type, value.values()))):
-        return value.copy()
+    twin: Any
+    if cls is dict:
+        twin = value.copy()
+        memo[id(value)] = twin, value
+        for key, item in twin.copy().items():
+            if type(item) is not str and id(type(item)) not in _ATOMS:
+                twin[key] = _clone(item, everything, memo, depth)
+        return twin
     if cls is tuple:
         return tuple([_clone(item, everything, memo, depth) for item in value])
-    kind = None if cls is dict or cls is list else kinds.kind_of(cls)
+    kind = None if cls is list else kinds.kind_of(cls)
     if kind == "namedtuple":
         return tuple.__new__(cls, [_clone(item, everything, memo, depth) for item in tuple.__iter__(value)])
-    twin: Any
     if kind in ("dataclass", "model") or cls is types.SimpleNamespace:
         twin = copy.copy(value)
         memo[id(value)] = twin, value
@@ -64,7 +72,7 @@ def _copied(value: Any, everything: bool, memo: Memo, depth: int) -> Any:
                 object.__setattr__(twin, name, _clone(item, everything, memo, depth))
         return twin
     if issubclass(cls, dict):
-        twin = cls(value) if cls is dict or cls is Guarded else _shallow(value, dict)
+        twin = cls(value) if cls is Guarded else _shallow(value, dict)
         memo[id(value)] = twin, value
         for key, item in list(dict.items(twin)):
             if id(type(item)) not in _ATOMS:

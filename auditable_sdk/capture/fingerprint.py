@@ -29,6 +29,7 @@ from typing import Any
 from . import kinds
 
 _SHORT = 64
+_BEFORE_TEXT = [f"{length + 1}:s" for length in range(_SHORT + 1)]
 _MICROSECOND = dt.timedelta(microseconds=1)
 _DAY = 86_400_000_000
 _NAMED = type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType
@@ -44,7 +45,7 @@ def fingerprint(value: Any) -> str:
         node, tag, children, parts = stack[-1]
         for child in children:
             if type(child) is str and len(child) <= _SHORT and child.isascii():  # as below, without the calls
-                parts.append(f"{len(child) + 1}:s{child}".encode())
+                parts.append((_BEFORE_TEXT[len(child)] + child).encode())
             elif (short := _short(child)) is not None:
                 parts.append(b"%d:%b" % (len(short), short))
             elif id(child) in done:
@@ -94,8 +95,12 @@ def _opened(value: Any) -> bytes | tuple[str, Iterator[Any]]:
     """A leaf's bytes, or a tag and the values inside. A tag that starts with a brace has keys and items in turn."""
     cls = type(value)
     try:
+        if cls is str:
+            return b"$" + sha256(b"s" + _utf8(value)).digest()
         if cls is dict:
             tag, inside = "{", value.copy()
+            if digest := _flat(inside):
+                return digest
         elif cls is list or cls is tuple:
             tag, inside = cls.__name__, value[:]
         elif cls is not Decimal and (kind := kinds.kind_of(cls)):
@@ -107,6 +112,23 @@ def _opened(value: Any) -> bytes | tuple[str, Iterator[Any]]:
         return tag, chain.from_iterable(inside.items()) if tag[0] == "{" else iter(inside)
     except Exception:
         return f"object {cls.__qualname__}", iter(())
+
+
+def _flat(mapping: dict[Any, Any]) -> bytes | None:
+    """A shortcut to the same digest, for the commonest dict: one of short leaves, all in ASCII."""
+    pairs = []
+    for key, item in mapping.items():
+        if type(key) is not str or len(key) > _SHORT:
+            return None
+        if type(item) is str and len(item) <= _SHORT:
+            pairs.append(f"{_BEFORE_TEXT[len(key)]}{key}{_BEFORE_TEXT[len(item)]}{item}")
+        elif (short := _short(item)) is not None:
+            pairs.append(f"{_BEFORE_TEXT[len(key)]}{key}{len(short)}:{short.decode()}")
+        else:
+            return None
+    pairs.sort()
+    text = "".join(pairs)
+    return b"#" + sha256(b"{\0" + text.encode()).digest() if text.isascii() else None
 
 
 def _leaf(value: Any, cls: type) -> bytes | None:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from auditable_ledger.errors import LedgerError
 
 from . import kinds, settings
-from .redaction import REDACTED
+from .redaction import REDACTED, Redactor
 from .unavailable import ValueUnavailable, required
 from .walk import SECRET_OVERHANG, escaped
 
@@ -141,6 +141,7 @@ class Template:
         self._names = {name for field in self.fields for name in field.names}
         separators = [literal[0] if "/" not in literal else "" for literal in self.literals[1:-1]]
         self._reserved = ["%/" + separator for separator in (*separators, "")][: len(self.fields)]
+        self._parts = list(zip(self.fields, self._reserved, self.literals[1:], strict=True))
 
     def values(self, arguments: Mapping[str, Any]) -> list[Any]:
         return [field.value(arguments) for field in self.fields]
@@ -154,19 +155,40 @@ class Template:
             name += text + literal
         return name
 
+    def _as_given(self, arguments: Mapping[str, Any]) -> list[str] | None:
+        """The usual case: each value is a string or a number that needs no escaping. The name, then their texts."""
+        texts = [self.literals[0]]
+        for field, reserved, literal in self._parts:
+            text = None if field.path or type(arguments) is not dict else arguments.get(field.parameter)
+            if type(text) is int and text.bit_length() < 1000:
+                text = str(text)
+            elif type(text) is not str:
+                return None
+            for character in reserved:
+                if character in text:
+                    return None
+            texts[0] += text + literal
+            texts.append(text)
+        return texts
+
     def identity(self, arguments: Mapping[str, Any]) -> str:
         """The true name with equal numbers spelled alike, so that a retry with 2083.2 finds the key of 2083.20."""
+        if texts := self._as_given(arguments):
+            return texts[0]
         return self._joined(
             [_unpadded(value, f.spelled(value)) for f, value in zip(self.fields, self.values(arguments), strict=True)]
         )
 
     def fill(self, arguments: Mapping[str, Any], known: list[str]) -> tuple[str, str]:
         """The true name, and the name to store: the same, unless it holds a secret or is very long."""
+        redactor = settings.redactor
+        ordinary = not known and redactor.plain_keys.issuperset(self._names)
+        if ordinary and (given := self._as_given(arguments)) and _is_storable(given, redactor):
+            return given[0], given[0]
         values = self.values(arguments)
         texts = [field.spelled(value) for field, value in zip(self.fields, values, strict=True)]
-        name, redactor = self._joined(texts), settings.redactor
-        ordinary = not known and redactor.plain_keys.issuperset(self._names) and _BARE.issuperset(map(type, values))
-        if ordinary and len(name) <= MAX_NAME and name.isascii() and not redactor.suspects([name, *texts]):
+        name = self._joined(texts)
+        if ordinary and _BARE.issuperset(map(type, values)) and _is_storable([name, *texts], redactor):
             return name, name
         for index, (field, value) in enumerate(zip(self.fields, values, strict=True)):
             boxed = type(value) is not str and kinds.is_secret_box(type(value))
@@ -176,6 +198,11 @@ class Template:
             elif known or texts[index] not in name:  # escaping could hide a secret's shape
                 texts[index] = redactor.scrub(texts[index], known, pseudonym)
         return name, storable(self._joined(texts), [])
+
+
+def _is_storable(texts: list[str], redactor: Redactor) -> bool:
+    """`texts` is a name, then the values in it."""
+    return len(texts[0]) <= MAX_NAME and texts[0].isascii() and not redactor.suspects(texts)
 
 
 def storable(name: str, known: list[str]) -> str:

@@ -4,8 +4,6 @@ A policy or a refund must not compute with "[redacted]" as if it were the real
 thing. So using a stand-in raises, and the use is noted even if the callback swallows the error.
 """
 
-import contextlib
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -16,14 +14,14 @@ class ValueUnavailable(Exception):
     """A callback needed a value that the ledger does not hold."""
 
 
-@contextlib.contextmanager
-def noting_uses() -> Iterator[list[str]]:
-    uses: list[str] = []
-    token = _uses.set(uses)
-    try:
-        yield uses
-    finally:
-        _uses.reset(token)
+class noting_uses:
+    def __enter__(self) -> list[str]:
+        uses: list[str] = []
+        self._token = _uses.set(uses)
+        return uses
+
+    def __exit__(self, *_: object) -> None:
+        _uses.reset(self._token)
 
 
 class Unavailable:
@@ -72,4 +70,7 @@ class Guarded(dict[Any, Any]):
 
 
 def guarded(mapping: dict[Any, Any]) -> dict[Any, Any]:
-    return Guarded(mapping) if any(type(item) is Unavailable for item in mapping.values()) else mapping
+    for item in mapping.values():
+        if type(item) is Unavailable:
+            return Guarded(mapping)
+    return mapping

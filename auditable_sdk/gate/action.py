@@ -56,10 +56,11 @@ class Notice:
 
 def copy_of(action: Action) -> Action:
     twin = object.__new__(Action)
-    vars(twin).update(vars(action), args=clone(action.args, everything=False))
+    fields = vars(twin)
+    fields.update(vars(action))
+    fields["args"] = clone(action.args, everything=False)
     for name in "result", "snapshot", "before", "after":
-        value = getattr(action, name)
-        vars(twin)[name] = {} if type(value) is dict and not value else clone(value, everything=True)
+        fields[name] = clone(fields[name], everything=True)
     return twin
 
 

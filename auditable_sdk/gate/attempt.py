@@ -100,14 +100,17 @@ class Attempt:
         return None
 
     def _fill(self) -> None:
-        reads = {alias: t.fill(self.arguments, self.known) for alias, t in self.gate.reads.items()}
-        writes = [template.fill(self.arguments, self.known) for template in self.gate.writes]
-        if self.gate.key:
-            key, self.key = self.gate.key.identity(self.arguments), self.gate.key.fill(self.arguments, self.known)[1]
+        gate, arguments, known = self.gate, self.arguments, self.known
+        reads = {alias: template.fill(arguments, known) for alias, template in gate.reads.items()}
+        writes = [template.fill(arguments, known) for template in gate.writes]
+        if gate.key:
+            key, self.key = gate.key.identity(arguments), gate.key.fill(arguments, known)[1]
             self.key_digest = sha256(key.encode(errors="surrogatepass")).hexdigest()
             self.leases[f"key:{key}"] = f"the key {self.key}"
+        if not (reads or writes):
+            return
         self.reads = {alias: stored for alias, (_, stored) in reads.items()}
-        self.writes = list(dict.fromkeys(stored for _, stored in writes))
+        self.writes = list({stored: None for _, stored in writes})
         for name, stored in (*reads.values(), *writes):
             # Gates know a resource by its true name, and sweeps by the stored one.
             self.leases[scope.on_resource(name)] = self.leases[scope.on_resource(stored)] = stored
@@ -227,9 +230,10 @@ class Attempt:
         return record
 
     def _cost(self) -> float | None:
-        with contextlib.suppress(Exception):
-            if self.gate.cost and math.isfinite(cost := float(self.gate.cost.value(self.arguments))):
-                return cost
+        if self.gate.cost:
+            with contextlib.suppress(Exception):
+                if math.isfinite(cost := float(self.gate.cost.value(self.arguments))):
+                    return cost
         return None
 
     def ended(self, status: Status, step_status: str, detail: Detail, review: str | None = None, **parts: Any) -> Entry:

@@ -1,7 +1,10 @@
 """Ask a policy, and turn its answers into a verdict. Touches no ledger."""
 
 import enum
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ..capture.codec import capture_text, describe
 from ..capture.copies import clone
@@ -18,8 +21,7 @@ class Answer(enum.Enum):
     CRASHED = enum.auto()
 
 
-@dataclass(frozen=True)
-class Opinion:
+class Opinion(Struct, frozen=True):
     answer: Answer
     reason: str
     error: Exception | None = None

@@ -9,6 +9,7 @@ import functools
 import io
 import ipaddress
 import pathlib
+import random
 import re
 import uuid
 from decimal import Decimal
@@ -121,6 +122,17 @@ def test_values_made_again_have_the_same_digests():
 )
 def test_equal_values_agree(one, other):
     assert fingerprint(one) == fingerprint(other)
+
+
+def test_shortcut_for_flat_dicts_gives_the_same_digests():
+    """Only an exact dict takes the shortcut, and an OrderedDict counts as a dict."""
+    draw = random.Random(9)
+    texts = ["", "a", "ab", "b", "1:s", "\0", "é", "\ud800", "a" * 8, "a" * 9, "a" * 64, "a" * 65]
+    items = [*texts, None, True, 0, -255, 2**64 - 1, 2**64, -0.0, 1.5, float("nan"), Colour.RED, [], {}]
+    for _ in range(2000):
+        flat = {draw.choice([*texts, 1, Colour.RED]): draw.choice(items) for _ in range(draw.randrange(4))}
+        slow = collections.OrderedDict(flat)
+        assert fingerprint([flat, flat]) == fingerprint([slow, slow]), flat
 
 
 def test_using_an_object_does_not_change_its_digest():

@@ -6,8 +6,10 @@ import enum
 import functools
 import importlib
 import itertools
+import random
 import sys
 import textwrap
+import types
 import uuid
 from decimal import Decimal
 
@@ -15,6 +17,7 @@ import pydantic
 import pytest
 
 import auditable_sdk as audit
+from auditable_sdk.capture.codec import capture
 from auditable_sdk.capture.resources import Template
 from support import allow, column
 
@@ -311,3 +314,18 @@ def test_definition_pasted_twice_in_a_module_is_refused(kind, module):
     module.write_text(textwrap.dedent(definition(kind, 1) + definition(kind, 2)))
     with pytest.raises(ValueError, match="both sources"):
         importlib.import_module(module.stem)
+
+
+@pytest.mark.parametrize("text", ["fixed", "{a}", "order/{a}/{b}", "{a}-{b}:x", "sk-{a}", "{a}/{token}"])
+def test_shortcut_for_plain_values_fills_the_same_names(text):
+    """Only an exact dict of arguments takes the shortcut."""
+    template, draw = Template(text, None, "test"), random.Random(9)
+    capture({"a": 1, "b": 1}, [])  # which learns that these names are not those of secrets
+    values = ["", "x", "a/b", "50%", "a-b", "é", "\ud800", "pwd=abc", "a" * 16, "a " * 1100, 0, -7, 2**999, True, 1.0]
+    for _ in range(100):
+        given = {name: draw.choice(values) for name in ("a", "b", "token")}
+        slow = types.MappingProxyType(given)
+        assert (template.fill(given, []), template.identity(given)) == (
+            template.fill(slow, []),
+            template.identity(slow),
+        )
