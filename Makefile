@@ -22,8 +22,8 @@ lint: .venv/installed
 bench: .venv-bench/installed
 	.venv-bench/bin/python tests/benchmarks/run.py $(ARGS)
 
-soak: .venv-demo/installed
-	PYTHONPATH=examples .venv-demo/bin/python tests/soak.py $(ARGS)
+soak: .venv/installed
+	PYTHONPATH=examples .venv/bin/python tests/soak.py $(ARGS)
 
 clean:
 	rm -rf .venv .venv-mcp2 .venv-demo .venv-bench .demo dist

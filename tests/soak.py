@@ -1,4 +1,7 @@
-"""Kill agents, watchers and the sidecar at random while they pay and refund, then audit the books: `make soak`."""
+"""Kill agents, watchers and the sidecar at random while they pay and refund, then audit the books: `make soak`.
+
+With --hosts they are a fleet, and its PostgreSQL crashes now and then as well.
+"""
 
 import argparse
 import collections
@@ -18,6 +21,8 @@ from pathlib import Path
 import auditable_sdk as audit
 import bank
 import payments
+from auditable_ledger.client import Client
+from auditable_ledger.fleet_directory import located
 from auditable_ledger.verify import verify
 from auditable_sdk.capture import settings
 
@@ -88,10 +93,11 @@ def watcher(chance):
         time.sleep(chance.uniform(0, 0.2))
 
 
-def fork(role, seed):
+def fork(role, seed, host):
     if pid := os.fork():
         return pid
     try:
+        audit.configure(dir=host.directory.path)
         role(random.Random(seed))
     except BaseException:
         traceback.print_exc()
@@ -103,9 +109,9 @@ def end(pid):
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL, "a worker failed by itself"
 
 
-def storm(kills, chance):
+def storm(kills, chance, hosts, server):
     roles, killed = [agent] * 4 + [watcher] * 2, collections.Counter()
-    workers = [fork(role, chance.random()) for role in roles]
+    workers = [fork(role, chance.random(), chance.choice(hosts)) for role in roles]
     try:
         while killed.total() < kills:
             time.sleep(chance.uniform(0.02, 0.25))
@@ -113,13 +119,17 @@ def storm(kills, chance):
             team = chance.choice(TEAMS[1:])
             bank.transfer("cut", team, Decimal(chance.choice([-150, 400, 600])) - bank.remaining(team))
             dice = chance.random()
-            if dice < 0.2 and (status := settings.client().status()):
+            if dice < 0.2 and (status := chance.choice(hosts).status()):
                 os.kill(status.pid, signal.SIGKILL)
                 killed["sidecar"] += 1
+            if server and dice > 0.98:
+                server.crash()
+                server.start()
+                killed["database"] += 1
             if dice > 0.1:
                 index = chance.randrange(len(workers))
                 end(workers[index])
-                workers[index] = fork(roles[index], chance.random())
+                workers[index] = fork(roles[index], chance.random(), chance.choice(hosts))
                 killed[roles[index].__name__] += 1
     finally:
         for pid in workers:
@@ -128,9 +138,10 @@ def storm(kills, chance):
     return killed
 
 
-def audit_the_books():
+def audit_the_books(hosts):
     for _ in range(3):
-        audit.flush()
+        for host in hosts:
+            host.flush()
         time.sleep(0.25)
         audit.sweep()
         answer_reviews()
@@ -179,20 +190,29 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--hosts", type=int, help="how many hosts share a ledger in PostgreSQL")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     started = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix=".bench-", dir=Path.cwd()) as folder, contextlib.chdir(folder):
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".bench-", dir=Path.cwd()))
+        stack.enter_context(contextlib.chdir(folder))
+        server, store = None, "sqlite"
+        if options.hosts:
+            import postgres
+
+            server = stack.enter_context(postgres.Server())
+            store = server.url
+        hosts = [Client(located(f"host-{number}", store)) for number in range(options.hosts or 1)]
+        for host in hosts:
+            stack.callback(host.stop)
         os.environ["BANK"] = f"{folder}/bank.db"
-        audit.configure(dir="ledger", mode="sidecar")
+        audit.configure(dir="host-0", store=store, mode="sidecar")
+        stack.callback(settings.client().close)
         for team in TEAMS:
             bank.transfer("grant", team, Decimal(500))
-        try:
-            killed = storm(options.kills, random.Random(options.seed))
-            figures, faults = audit_the_books()
-        finally:
-            settings.client().close()
-            settings.client().stop()
+        killed = storm(options.kills, random.Random(options.seed), hosts, server)
+        figures, faults = audit_the_books(hosts)
     print(f"{killed.total()} kills in {time.monotonic() - started:.0f} s: {dict(killed)}")
     for name, value in (figures | faults).items():
         print(f"{value:10,}  {name}")

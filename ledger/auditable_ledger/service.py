@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Generic, TypeVar
 
-from msgspec.structs import replace
-
 from . import clock, protocol
 from .directory import Directory
 from .errors import Busy, LedgerError, Locked, NoKey, Unavailable

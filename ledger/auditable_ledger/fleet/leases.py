@@ -76,8 +76,8 @@ class LeaseRows:
             self._db.execute(f"SELECT pg_advisory_lock({LOCK_SPACE}, ?::int)", (int(self._host_id[:8], 16) >> 1 | 1,))
         except Locked:
             raise Busy(
-                f"the host {self._host_id} is already connected. If this machine is a clone of another, "
-                "delete host.json from its ledger directory."
+                f"the host {self._host_id} is already connected. A session that it lost ends within {2 * SILENCE} s. "
+                "If this machine is a clone of another, delete host.json from its ledger directory."
             ) from None
 
     def check_in(self, name: str, key: VerifierKey) -> None:

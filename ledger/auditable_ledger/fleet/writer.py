@@ -174,6 +174,10 @@ class FleetWriter(Writer):
         self.frontier, self.last_id, self._note = head, last_id, note
         return None
 
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        self.leases.beat()  # a long queue for the lock must not look like silence
+        return super().locked()
+
     def _is_current(self) -> bool:
         self.look_again()
         if not self.damage:

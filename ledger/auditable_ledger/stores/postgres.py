@@ -22,7 +22,7 @@ STALL_SECONDS = 5
 LOCK_SPACE = "(SELECT oid::int FROM pg_namespace WHERE nspname = current_schema())"
 # A host's own lock has an odd number. Whoever takes both of these takes the log's first.
 _LOG_LOCK, LEASES_LOCK = 0, 2
-_WRITER_SETTINGS = f"""SET lock_timeout = '1s'; SET statement_timeout = 0; SET jit = off;
+_WRITER_SETTINGS = f"""SET lock_timeout = '3s'; SET statement_timeout = 0; SET jit = off;
     SET idle_in_transaction_session_timeout = 0;
     SET enable_seqscan = off; -- else a plan that was made while a table was empty would go on scanning it
     SET plan_cache_mode = force_generic_plan;
