@@ -74,10 +74,8 @@ def capture(value: Any, known: list[str], arguments: bool = False) -> Value:
                 return _walked_quickly(value, redactor, known)
             if not texts:
                 return Value(Raw(encode(value)), [])
-            room = MAX_CHARACTERS
-            for text in texts:
-                room -= len(text)
-            if room > 0 and not redactor.suspects(texts):
+            size = len(texts[0]) if len(texts) == 1 else sum(map(len, texts))
+            if size < MAX_CHARACTERS and not redactor.suspects(texts):
                 return Value(Raw(encode(value)), [])
         except NeedsCare:
             pass
