@@ -63,25 +63,38 @@ def is_plain(value: Any) -> bool:
     return _gather([value], [], settings.redactor.plain_keys, _PLAIN_ITEMS + 1, _PLAIN_DEPTH + 1) >= 0
 
 
+def as_it_is(value: Any) -> Raw | None:
+    """The JSON of a small plain value that shows no sign of a secret. None for any other."""
+    redactor = settings.redactor
+    texts: list[str] = []
+    try:
+        if (
+            _gather(value if type(value) is dict else [value], texts, redactor.plain_keys, _PLAIN_ITEMS, _PLAIN_DEPTH)
+            < 0
+        ):
+            return None
+        if texts:
+            size = len(texts[0]) if len(texts) == 1 else sum(map(len, texts))
+            if size >= MAX_CHARACTERS or redactor.suspects(texts):
+                return None
+        return Raw(encode(value))
+    except Exception as error:  # a lone surrogate, or another thread's edit
+        reraise_if_from_handler(error)
+        return None
+
+
 def capture(value: Any, known: list[str], arguments: bool = False) -> Value:
     """`known` holds the secrets met so far in this call. It gains those met here."""
-    redactor = settings.redactor
     if not known:
+        if (json := as_it_is(value)) is not None:
+            return Value(json, [])
         try:
-            texts: list[str] = []
-            node = value if type(value) is dict else [value]
-            if _gather(node, texts, redactor.plain_keys, _PLAIN_ITEMS, _PLAIN_DEPTH) < 0:
-                return _walked_quickly(value, redactor, known)
-            if not texts:
-                return Value(Raw(encode(value)), [])
-            size = len(texts[0]) if len(texts) == 1 else sum(map(len, texts))
-            if size < MAX_CHARACTERS and not redactor.suspects(texts):
-                return Value(Raw(encode(value)), [])
+            return _walked_quickly(value, settings.redactor, known)
         except NeedsCare:
             pass
-        except Exception as error:  # a lone surrogate, or another thread's edit: also the careful walk's job
+        except Exception as error:  # also the careful walk's job
             reraise_if_from_handler(error)
-    return _walked_carefully(value, redactor, known, arguments)
+    return _walked_carefully(value, settings.redactor, known, arguments)
 
 
 def _walked_quickly(value: Any, redactor: Redactor, known: list[str]) -> Value:

@@ -24,7 +24,7 @@ log = logging.getLogger("auditable")
 
 _NOTHING = object()
 _UNCAPTURED = Value(ABSENT)
-_OUTSIDE = Frame("")  # a call made outside any run is a run of its own
+OUTSIDE = Frame("")  # a call made outside any run is a run of its own
 
 
 def status_after(error: BaseException | None) -> str:
@@ -131,7 +131,7 @@ class Call(Struct, eq=False):
 def begin(tool: Tool, outer: Frame | None, instance: Any, args: Args, kwargs: Kwargs) -> Call:
     """Capture the arguments now, before the function can change them."""
     if outer is None:
-        outer = _OUTSIDE
+        outer = OUTSIDE
     if outer.seat:
         step_id, name = outer.seat.pop()
     else:

@@ -10,6 +10,7 @@ from .entering import wrap
 from .generators import follow, follow_async
 from .recording import Call, Tool, begin
 from .resources import Template, templates
+from .shortcut import shortened
 from .wrapping import Args, Kwargs, Target
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,6 +30,9 @@ def _recorded(function: F, spec: Tool) -> F:
             raise
         finally:
             current.set(outer)
+        return finish(call, result)
+
+    def finish(call: Call, result: Any) -> Any:
         if type(result) is CoroutineType:  # an async function, behind a decorator that hides it
             return awaited(lambda: result, None, (), {}, call)
         call.end(None, result)
@@ -63,7 +67,7 @@ def _recorded(function: F, spec: Tool) -> F:
 
     # Its coroutines take this name, which a "never awaited" warning shows.
     awaited.__name__, awaited.__qualname__ = spec.target.name, spec.target.qualname
-    wrapper = {"function": plain, "coroutine": awaited}.get(spec.target.shape, generator)
+    wrapper = {"function": shortened(spec, plain, finish), "coroutine": awaited}.get(spec.target.shape, generator)
     return cast(F, wrap(function, cast(Any, wrapper), spec))
 
 
