@@ -111,6 +111,11 @@ def client():
     return settings.client()
 
 
+def opening_records():
+    """How many a new ledger has before the first call's: a fleet also registers its first host."""
+    return 3 if fleet_url() else 1
+
+
 def verified():
     from auditable_ledger.verify import verify
 

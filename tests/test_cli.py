@@ -9,7 +9,20 @@ import pytest
 import auditable_sdk as audit
 from auditable_sdk.cli import main
 from auditable_sdk.testing import throwaway_ledger
-from support import EXAMPLES, ROOT, cli, cli_json, column, program, stop_ledger, verified
+from commands_in_process import run, run_json
+from support import (
+    EXAMPLES,
+    ROOT,
+    cli,
+    cli_json,
+    client,
+    column,
+    fleet_url,
+    opening_records,
+    program,
+    stop_ledger,
+    verified,
+)
 
 PAYMENTS = EXAMPLES / "payments.py"
 
@@ -59,12 +72,12 @@ def test_queries_cannot_write(paid, statement, tmp_path):
 
 
 def test_bad_sql_exits_2_and_says_why(paid):
-    assert "read-only" in cli("sql", "delete from records", exit=2)
-    assert "There are runs, steps" in cli("sql", "select * from step", exit=2)
-    assert "syntax error" in cli("sql", "selec 1", exit=2)
+    assert "read-only" in run("sql", "delete from records", exit=2)
+    assert "There are runs, steps" in run("sql", "select * from step", exit=2)
+    assert "syntax error" in run("sql", "selec 1", exit=2)
 
 
-def test_the_contracts_columns_are_there_for_plain_sqlite3_while_the_writer_runs(paid, ledger):
+def test_the_contracts_columns_are_there_for_the_stores_own_shell_while_the_writer_runs(paid, ledger):
     contract = {
         "records": "seq, record_id, prev_digest, kind, body",
         "runs": "run_id, agent, started_at",
@@ -74,28 +87,33 @@ def test_the_contracts_columns_are_there_for_plain_sqlite3_while_the_writer_runs
         "actions": "action_id, step_id, run_id, gate, key, status, verdict, reason, blind, cost, args, result",
         "reviews": "action_id, reason, opened_at, decided_by, decision",
     }
-    script = "".join(f"select count(*) from (select {columns} from {table});" for table, columns in contract.items())
-    script += "select datetime(started_at) is not null from runs"
-    shell = [program("sqlite3"), "-readonly", ledger.dir / "ledger.db", script]
-    assert subprocess.check_output(shell, text=True).split() == ["5", "1", "2", "4", "1", "1", "0", "1"]
+    script = "".join(f"select count(*) from (select {names} from {table}) t;" for table, names in contract.items())
+    script += "select count(julianday(started_at)) from runs;"
+    script += "select count(*) from actions where json_extract(args, '$.team') = 'ops';"
+    if url := fleet_url():
+        shell = [program("psql"), "-XAt", url]
+    else:
+        shell = [program("sqlite3"), "-readonly", ledger.dir / "ledger.db"]
+    counts = subprocess.check_output(shell, input=script, text=True).split()
+    assert [*map(int, counts)] == [opening_records() + 4, 1, 2, 4, 1, 1, 0, 1, 1]
 
 
 def test_runs_and_show(paid):
-    (run,) = cli_json("runs")
-    assert run.items() >= {"run_id": "invoice-1", "agent": "payables", "steps": 2, "actions": 1}.items()
-    shown = cli_json("show", "invoice-1")
+    (listed,) = run_json("runs")
+    assert listed.items() >= {"run_id": "invoice-1", "agent": "payables", "steps": 2, "actions": 1}.items()
+    shown = run_json("show", "invoice-1")
     assert [step["name"] for step in shown["steps"]] == ["get_budget", "pay"]
-    action = cli_json("show", paid)
-    assert action == cli_json("show", "pay/1")
+    action = run_json("show", paid)
+    assert action == run_json("show", "pay/1")
     assert (action["snapshot"], action["after"]) == (
         {"budget": {"remaining": "3000.00"}},
         {"budget": {"remaining": "916.80"}},
     )
-    assert cli_json("show", shown["steps"][0]["step_id"])["result"] == {"remaining": "3000.00"}
-    record = cli_json("show", 0)
-    assert record["kind"] == "ledger" and cli_json("show", record["record_id"]) == record
-    assert re.search(r"status +committed", cli("show", paid))
-    assert "is called nothing" in cli("show", "nothing", exit=2)
+    assert run_json("show", shown["steps"][0]["step_id"])["result"] == {"remaining": "3000.00"}
+    record = run_json("show", 0)
+    assert record["kind"] == "ledger" and run_json("show", record["record_id"]) == record
+    assert re.search(r"status +committed", run("show", paid))
+    assert "is called nothing" in run("show", "nothing", exit=2)
 
 
 def test_recorded_text_stays_text_in_a_terminal(ledger):
@@ -103,9 +121,9 @@ def test_recorded_text_stays_text_in_a_terminal(ledger):
     with audit.run(nasty, agent=nasty), audit.step(nasty, basis=nasty) as step:
         step.writes(nasty)
     for command in ["runs"], ["show", nasty], ["show", step.id], ["sql", "select name from steps"]:
-        out = cli(*command)
+        out = run(*command)
         assert "a\\x1b[2J\\x9b\\u202e\\r\\nb" in out and out.replace("\n", "").isprintable()
-    assert cli_json("runs")[0]["run_id"] == nasty
+    assert run_json("runs")[0]["run_id"] == nasty
 
 
 @pytest.mark.parametrize(
@@ -122,7 +140,7 @@ def test_recorded_text_stays_text_in_a_terminal(ledger):
     ],
 )
 def test_commands_that_read_or_sweep_create_no_ledger(sidecar, command):
-    assert f"no ledger in {sidecar.dir}" in cli(*command, exit=2)
+    assert f"no ledger in {client().directory.shown}" in run(*command, exit=2)
     assert not sidecar.dir.exists()
 
 
@@ -134,14 +152,14 @@ def test_reading_a_stopped_ledger_starts_no_process(sidecar, paid):
 
 
 def test_verify_with_a_pinned_key(paid, tmp_path):
-    key = cli("key").strip()
-    assert cli_json("verify", "--key", key).items() >= {"ok": True, "records": 5, "key_confirmed": True}.items()
-    assert "pass --key" in cli("verify") and cli_json("checkpoint")["size"] == 5
-    assert "not usable" in cli("verify", "--key", key[:-4], exit=2)
+    key, size = run("key").strip(), opening_records() + 4
+    assert run_json("verify", "--key", key).items() >= {"ok": True, "records": size, "key_confirmed": True}.items()
+    assert "pass --key" in run("verify") and run_json("checkpoint")["size"] == size
+    assert "not usable" in run("verify", "--key", key[:-4], exit=2)
 
     with throwaway_ledger():
         audit.tool(lambda: 1)()
-        assert "not by the key that you gave" in cli("verify", "--key", key, exit=1)
+        assert "not by the key that you gave" in run("verify", "--key", key, exit=1)
 
 
 @pytest.mark.parametrize(
@@ -155,14 +173,14 @@ def test_verify_with_a_pinned_key(paid, tmp_path):
     ],
 )
 def test_a_checkpoint_file_reads_as_people_save_it(paid, tmp_path, save):
-    (tmp_path / "kept").write_bytes(save(cli("checkpoint")))
-    assert cli_json("verify", "--checkpoint", tmp_path / "kept")["ok"]
+    (tmp_path / "kept").write_bytes(save(run("checkpoint")))
+    assert run_json("verify", "--checkpoint", tmp_path / "kept")["ok"]
 
 
 def test_a_file_that_is_no_checkpoint_is_bad_input(paid, tmp_path):
     for content in b"", b"\xfe" * 100_000:
         (tmp_path / "kept").write_bytes(content)
-        assert "not a signed checkpoint" in cli("verify", "--checkpoint", tmp_path / "kept", exit=2)
+        assert "not a signed checkpoint" in run("verify", "--checkpoint", tmp_path / "kept", exit=2)
 
 
 def test_sweep_imports_a_file_or_a_module_and_keeps_its_prints_out_of_the_data(paid, funds, tmp_path):

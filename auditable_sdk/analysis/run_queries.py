@@ -2,7 +2,7 @@
 
 # The newest ?2 runs, or all for -1; of the agent ?1, unless that is null.
 LISTING = """SELECT run_id, agent, started_at,
-    (SELECT count(*) FROM step_rows AS s WHERE s.run_id = r.run_id) AS steps,
+    (SELECT count(*) FROM steps AS s WHERE s.run_id = r.run_id) AS steps,
     (SELECT count(*) FROM actions AS a WHERE a.run_id = r.run_id) AS actions
 FROM (SELECT * FROM runs WHERE ?1 IS NULL OR agent = ?1 ORDER BY started_at DESC, seq DESC LIMIT ?2) AS r
 ORDER BY started_at DESC, seq DESC"""

@@ -1,12 +1,12 @@
 import asyncio
 import signal
-import sqlite3
 from decimal import Decimal
 
 import pytest
 
 import auditable_sdk as audit
-from support import allow, column, open_reviews, python, statuses, verified, wait_until
+from auditable_ledger import reader
+from support import allow, client, column, open_reviews, python, statuses, verified, wait_until
 
 
 class Provider:
@@ -145,14 +145,10 @@ def test_a_sweep_reconciles(ledger):
 
 def test_the_intent_is_durable_before_the_effect_and_the_outcome_before_the_return(sidecar):
     def on_disk():
-        db = sqlite3.connect(f"file:{sidecar.dir}/ledger.db?mode=ro", uri=True)
-        try:
-            return db.execute("select status from actions").fetchall()
-        finally:
-            db.close()
+        return [row["status"] for row in reader.rows(client().directory, "select status from actions")]  # no flush
 
-    assert audit.gate(policy=allow)(on_disk)() == [("running",)]
-    assert on_disk() == [("committed",)]
+    assert audit.gate(policy=allow)(on_disk)() == ["running"]
+    assert on_disk() == ["committed"]
 
 
 def test_a_crash_after_the_effect_is_in_doubt_and_is_reconciled_then_watched(sidecar, payments, funds):

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 import auditable_sdk as audit
-from support import allow, column, finish, kill_sidecar, python, start, statuses, verified
+from support import allow, column, finish, kill_sidecar, opening_records, python, start, statuses, verified
 
 HOLD = """
 @audit.gate(policy=lambda state, action: (True, ""), writes=["seat/{seat}"], key="hold", name="hold")
@@ -53,7 +53,7 @@ for n in range(10):
     assert sorted(statuses()) == ["blocked"] * 38 + ["committed"] * 42
     assert sorted(column("select substr(key, 5) from actions where status = 'committed'")) == sorted(funds.paid())
     assert column("select count(distinct json_extract(body, '$.id')) from records") == [verified().records]
-    assert verified().records == 1 + 80 * 3 + 42
+    assert verified().records == opening_records() + 80 * 3 + 42
 
 
 def test_one_key_from_eight_processes_pays_once(either, funds):

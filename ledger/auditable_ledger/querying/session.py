@@ -44,7 +44,7 @@ class _Flag(Loader):
 class _Number(Loader):
     def load(self, data: Any) -> int | float:
         text = bytes(data)
-        return int(text) if len(text) < 4000 and text.lstrip(b"-").isdigit() else float(text)
+        return int(text) if len(text) < 40 and text.lstrip(b"-").isdigit() else float(text)
 
 
 class _Item(Loader):

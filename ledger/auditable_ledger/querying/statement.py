@@ -97,7 +97,7 @@ def prepared(sql: str) -> Statement:
     if explains := keys[:1] == ["explain"]:
         del tokens[: 3 if keys[1:] == ["query", "plan"] else 1]
     if not tokens or tokens[0].key not in ("select", "with", "values", "table"):
-        raise QueryError(ONE_SELECT)
+        raise QueryError(f"a syntax error, or no query, at {written(tokens[:1])[:40]!r}; {ONE_SELECT}")
     slots, headings = _numbered(tokens), columns.headings(sql, tokens)
     tokens = respelled(tokens)
     columns.keep_types(tokens)
