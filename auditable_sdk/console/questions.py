@@ -18,7 +18,7 @@ def _rows(request: Json, directory: Directory) -> Json:
     columns: list[str] = []
     rows: list[list[Any]] = []
     room, longest = request["characters"], request["cell"]
-    with confined.reading(directory if directory.has_tables() else None, limit_memory=True) as query:
+    with confined.reading(directory if directory.has_tables() else None, is_users_sql=True) as query:
         for row in query(request["sql"], ()):
             cells = [_cell(value, longest) for value in row.values()]
             room -= sum(len(str(cell)) + 1 for cell in cells)

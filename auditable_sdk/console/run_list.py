@@ -41,8 +41,9 @@ _SEARCH = "(instr(lower(runs.run_id), lower(:q)) > 0 OR instr(lower(runs.agent),
     _with_action("(instr(lower(key), lower(:q)) > 0 OR instr(lower(gate), lower(:q)) > 0 OR action_id = :q)")
 )
 
+# The sum keeps PostgreSQL from starting at `runs`.
 _RECENT = """SELECT runs.* FROM records AS r
-CROSS JOIN runs ON runs.run_id = json_extract(r.body, '$.run') AND runs.seq = r.seq
+CROSS JOIN runs ON runs.run_id = json_extract(r.body, '$.run') AND runs.seq = r.seq + 0
 WHERE r.seq < :before AND r.seq >= :floor AND {} ORDER BY r.seq DESC LIMIT :wanted"""
 # Sorted first, so that the conditions are tried only until the page is full.
 _REST = """SELECT * FROM (SELECT * FROM runs WHERE seq < :before ORDER BY seq DESC LIMIT -1) AS runs

@@ -78,11 +78,11 @@ def _end_with(parent: int) -> None:
 
 
 @contextlib.contextmanager
-def reading(directory: Directory | None, *, limit_memory: bool) -> Iterator[reader.Query]:
+def reading(directory: Directory | None, *, is_users_sql: bool) -> Iterator[reader.Query]:
     """For the answering process only, since the limit on memory binds the whole of it."""
     left, _ = signal.getitimer(signal.ITIMER_REAL)
-    with reader.reading(directory, left + _GRACE if left else None) as query:
-        if limit_memory:
+    with reader.reading(directory, left + _GRACE if left else None, by_index=not is_users_sql) as query:
+        if is_users_sql:
             if not (directory and directory.store):
                 with contextlib.suppress(ValueError):  # it returns no rows, which a query must
                     list(query("PRAGMA temp_store = MEMORY", ()))  # so that a vast sort fills no disk

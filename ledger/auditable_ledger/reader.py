@@ -27,20 +27,21 @@ def preload(directory: Directory) -> None:
 
 
 def rows(directory: Directory | None, sql: str, params: Params = ()) -> Iterator[dict[str, Any]]:
-    with reading(directory) as query:
+    with reading(directory, by_index=False) as query:
         yield from query(sql, params)
 
 
 @contextlib.contextmanager
-def reading(directory: Directory | None, seconds: float | None = None) -> Iterator[Query]:
+def reading(directory: Directory | None, seconds: float | None = None, *, by_index: bool = True) -> Iterator[Query]:
     """A function that gives the rows of one statement. With no directory, the ledger has no records.
 
     seconds: how long PostgreSQL may work on a statement. SQLite works in this process, which must limit itself.
+    by_index: the statements are our own, each written to follow indexes. PostgreSQL is held to that.
     """
     if directory and directory.store:
         from .querying.pool import session_with  # the driver is slow to import
 
-        with session_with(directory.store, seconds) as session:
+        with session_with(directory.store, seconds, by_index) as session:
             yield session.query
         return
     from sqlite_utils import Database  # slow to import, and only queries need it

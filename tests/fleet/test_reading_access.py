@@ -39,7 +39,7 @@ def schema_of(url):
 
 
 def ask(url, sql, seconds=None):
-    with reader.reading(located("unused", url), seconds) as query:
+    with reader.reading(located("unused", url), seconds, by_index=False) as query:
         return list(query(sql, ()))
 
 

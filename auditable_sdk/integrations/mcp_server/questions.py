@@ -92,7 +92,7 @@ def _answer(tool: tools.Tool, directory: Directory) -> dict[str, Any]:
     if isinstance(tool, tools.AnalyzeRun):
         return trim({name: part for name, part in analyze_run(tool.run_id).to_dict().items() if name != "graph"})
     settings.client().close()  # from here on, this process holds nothing that can write
-    with confined.reading(directory, limit_memory=isinstance(tool, tools.QueryLedger)) as query:
+    with confined.reading(directory, is_users_sql=isinstance(tool, tools.QueryLedger)) as query:
         if isinstance(tool, tools.ListRuns):
             return trim({"runs": list(query(LISTING, [tool.agent, tool.limit + 1]))})
         if isinstance(tool, tools.QueryLedger):

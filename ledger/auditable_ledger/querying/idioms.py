@@ -38,6 +38,19 @@ def respelled(tokens: list[Token]) -> list[Token]:
     return list(_calls(tokens))
 
 
+def with_lookups(tokens: list[Token]) -> list[Token]:
+    """Have `x IN (SELECT ...)` work out its list first and then look each up, as SQLite does. A join might scan."""
+    done: list[Token] = []
+    for token in tokens:
+        token.inside = with_lookups(token.inside)
+        column, word = _at(done, len(done) - 2), _at(done, len(done) - 1)
+        if word.key == "in" and column.name and column.key != "not" and _at(token.inside, 0).key == "select":
+            done[-1:] = _filled("= ANY (ARRAY ?)", [token])
+        else:
+            done.append(token)
+    return done
+
+
 def _at(tokens: list[Token], place: int) -> Token:
     return tokens[place] if 0 <= place < len(tokens) else NOTHING
 

@@ -72,19 +72,19 @@ atexit.register(lambda: _pool.close())
 
 
 @contextlib.contextmanager
-def session_with(address: Address, seconds: float | None) -> Iterator[Session]:
+def session_with(address: Address, seconds: float | None, by_index: bool) -> Iterator[Session]:
     pool = _pool
     session = pool.take(address)
     try:
         if session:
             try:
-                session.begin(seconds)
+                session.begin(seconds, by_index)
             except Busy:  # the server has restarted since
                 session.raw.close()
                 session = None
         if not session:
             session = Session(address)
-            session.begin(seconds)
+            session.begin(seconds, by_index)
         yield session
     finally:
         if session and pool is _pool:

@@ -32,6 +32,9 @@ _SETTINGS = """SET standard_conforming_strings = on; SET client_connection_check
     FROM pg_namespace AS n WHERE nspname = current_schema()"""
 # Behind the guard, a superuser gives up all but reading.
 _HUMBLE = "SET temp_file_limit = '4GB'; SET ROLE pg_read_all_data"
+# Join in the order written, row by row, whatever the statistics say. A table that has just grown has none.
+_BY_INDEX = {f"enable_{way}": "off" for way in ("seqscan", "bitmapscan", "hashjoin", "mergejoin")}
+_BY_INDEX["join_collapse_limit"] = "1"
 
 _approved: set[tuple[str, str]] = set()
 
@@ -79,6 +82,7 @@ class Session:
         self.raw.prepare_threshold = None
         self._names = itertools.count()
         self._open: set[str] = set()
+        self._by_index = False
         try:
             with self._talking():
                 found = self.raw.execute(_SETTINGS).set_result(-1).fetchone()
@@ -91,11 +95,13 @@ class Session:
             self.raw.close()
             raise
 
-    def begin(self, seconds: float | None) -> None:
+    def begin(self, seconds: float | None, by_index: bool) -> None:
         """Before each use. With no limit of `seconds`, the server's own holds."""
         limit = "DEFAULT" if seconds is None else int(seconds * 1000) + 1
+        plans = "".join(f"SET {name} = {value if by_index else 'DEFAULT'}; " for name, value in _BY_INDEX.items())
+        self._by_index = by_index
         with self._talking():
-            cursor = self.raw.execute(f"SET statement_timeout = {limit}; SELECT ledger_version()")
+            cursor = self.raw.execute(f"{plans}SET statement_timeout = {limit}; SELECT ledger_version()")
             refuse_newer(cursor.set_result(-1).fetchall()[0][0] or 0)
 
     def end(self) -> None:
@@ -108,7 +114,7 @@ class Session:
 
     def query(self, sql: str, params: Sequence[Any] | Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """As with SQLite, a mistake is raised at once, and the rows come as they are asked for."""
-        statement = prepared(sql)
+        statement = prepared(sql, self._by_index)
         rows = self._rows(statement, [*map(_widened, statement.values(params))])
         next(rows)
         return rows

@@ -11,7 +11,7 @@ from ..errors import QueryError
 from ..record import NUL_SHOWN
 from ..stores.fitting import fit
 from . import ONE_SELECT, columns, guard
-from .idioms import respelled
+from .idioms import respelled, with_lookups
 from .tokens import Token, in_context, parsed, written
 
 LONGEST = 1_000_000
@@ -89,7 +89,7 @@ def _numbered(tokens: list[Token]) -> list[Slot]:
 
 
 @functools.lru_cache(256)
-def prepared(sql: str) -> Statement:
+def prepared(sql: str, by_index: bool) -> Statement:
     if len(sql) > LONGEST:
         raise QueryError(f"the statement has over {LONGEST:,} characters. Pass long values as parameters.")
     tokens = parsed(sql)
@@ -99,6 +99,6 @@ def prepared(sql: str) -> Statement:
     if not tokens or tokens[0].key not in ("select", "with", "values", "table"):
         raise QueryError(f"a syntax error, or no query, at {written(tokens[:1])[:40]!r}; {ONE_SELECT}")
     slots, headings = _numbered(tokens), columns.headings(sql, tokens)
-    tokens = respelled(tokens)
+    tokens = with_lookups(respelled(tokens)) if by_index else respelled(tokens)
     columns.keep_types(tokens)
     return Statement(written(tokens), explains, slots, [] if explains else headings, guard.screened(tokens))
