@@ -11,10 +11,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from auditable_ledger.stores.schema import FAILED, REFUSED, REVERSED
+
 from .cases import DOUBTFUL
 from .site import LAST_SEQ, PAGE, SEQS, Row, Site, number, site_of, text
 
 STRETCH = 20_000  # records
+FEW = 2000  # matches that are quicker to sort than to walk for
 
 
 def _with_action(condition: str) -> str:
@@ -29,13 +32,16 @@ _FILTERS = {
             WHERE reviews.seq IN ({SEQS.format(":open")}))""",
     ),
     "acted": ("With a gated action", _with_action("true")),
-    "blocked": ("Blocked or rejected", _with_action("status IN ('blocked', 'rejected')")),
-    "reversed": ("Reversed", _with_action("status IN ('compensating', 'compensated', 'compensation_failed')")),
+    "blocked": ("Blocked or rejected", _with_action(REFUSED)),
+    "reversed": ("Reversed", _with_action(REVERSED)),
     "doubt": ("In doubt", f"runs.run_id IN (SELECT run_id FROM actions WHERE {DOUBTFUL})"),
-    "error": (
-        "With a failed step",
-        "EXISTS (SELECT 1 FROM step_rows WHERE run_id = runs.run_id AND status IN ('error', 'interrupted'))",
-    ),
+    "error": ("With a failed step", f"EXISTS (SELECT 1 FROM step_rows WHERE run_id = runs.run_id AND {FAILED})"),
+}
+# The filters whose matches have an index of their own.
+_INDEXED = {
+    "blocked": f"SELECT run_id FROM actions WHERE {REFUSED}",
+    "reversed": f"SELECT run_id FROM actions WHERE {REVERSED}",
+    "error": f"SELECT run_id FROM step_rows WHERE {FAILED}",
 }
 _SEARCH = "(instr(lower(runs.run_id), lower(:q)) > 0 OR instr(lower(runs.agent), lower(:q)) > 0 OR {})".format(
     _with_action("(instr(lower(key), lower(:q)) > 0 OR instr(lower(gate), lower(:q)) > 0 OR action_id = :q)")
@@ -52,13 +58,16 @@ _FEW = "SELECT * FROM runs WHERE seq < :before AND {} ORDER BY seq DESC LIMIT :w
 
 
 def _find(site: Site, search: str, show: str, before: int) -> list[Row]:
-    condition = f"{_FILTERS[show][1]} AND {_SEARCH if search else 'true'}"
+    searched = _SEARCH if search else "true"
+    condition = f"{_FILTERS[show][1]} AND {searched}"
     params = {"q": search, "open": json.dumps(site.open_reviews()), "before": before, "wanted": PAGE + 1}
     with site.reading() as query:
         (end,) = query("SELECT coalesce(max(seq), -1) + 1 AS seq FROM records", ())
         floor = min(before, end["seq"]) - STRETCH
         if show in ("review", "doubt"):  # few, and found without a walk
             rows = list(query(_FEW.format(condition), params))
+        elif show in _INDEXED and not list(query(f"{_INDEXED[show]} LIMIT 1 OFFSET {FEW}", ())):
+            rows = list(query(_FEW.format(f"runs.run_id IN ({_INDEXED[show]}) AND {searched}"), params))
         else:
             rows = list(query(_RECENT.format(condition), params | {"floor": floor}))
             if len(rows) <= PAGE and floor > 0:

@@ -5,6 +5,8 @@ import io
 import re
 import shutil
 
+import pytest
+
 import auditable_sdk as audit
 import support
 from auditable_sdk import evidence
@@ -23,7 +25,9 @@ def linked(client, address, pattern):
     return found
 
 
-def test_runs_are_searched_and_filtered(desk, client):
+@pytest.mark.parametrize("few", [0, run_list.FEW])
+def test_runs_are_searched_and_filtered(desk, client, monkeypatch, few):
+    monkeypatch.setattr(run_list, "FEW", few)
     busy_day(desk)
     expected = {
         "": "72 71 70 69 68",
