@@ -30,6 +30,7 @@ MODES = "sidecar", "embedded"
 PROBE_EVERY = 0.25
 _IDLE_CONNECTIONS = 8
 _STARTS = 3
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _LOAD_PAGE = 200
 _AS_LONG_AS_IT_TAKES = 7 * 86400
 
@@ -209,9 +210,8 @@ class Client:
         request = self._request(ask, deadline)
         if len(request) > RECORD_BYTES:
             raise Unavailable(f"the record is larger than {RECORD_BYTES >> 20} MiB. Read less in one gate.")
-        starts, pause = 0, 0.002
-        problem = f"no ledger process came up in {timeout:g} s. See {self.directory.log}."
-        while (left := deadline - time.monotonic()) > 0:
+        starts, pause, left, problem = 0, 0.002, timeout, None
+        while left > 0:
             try:
                 connection = self._connection()
                 if connection is not None:
@@ -231,7 +231,8 @@ class Client:
                 raise Unavailable(self._unreachable(error, timeout)) from None
             time.sleep(pause)
             pause = min(pause * 1.5, 0.02)
-        raise Unavailable(problem)
+            left = deadline - time.monotonic()
+        raise Unavailable(problem or f"no ledger process came up in {timeout:g} s. See {self.directory.log}.")
 
     def _unreachable(self, error: OSError, timeout: float) -> str:
         if isinstance(error, TimeoutError):
@@ -253,7 +254,7 @@ class Client:
         with contextlib.suppress(OSError):
             if connection := transport.connect(self.directory):
                 with connection:
-                    connection.send(self._request(ask, None), getattr(socket, "MSG_NOSIGNAL", 0))
+                    connection.send(self._request(ask, None), _NO_SIGNAL)
                 return
         self.wake()
 
@@ -277,8 +278,9 @@ class Client:
         connection: socket.socket, request: bytes, timeout: float, after_heartbeat: float | None = None
     ) -> protocol.Reply:
         try:
-            connection.settimeout(timeout)
-            connection.sendall(request, getattr(socket, "MSG_NOSIGNAL", 0))
+            if connection.gettimeout() != timeout:  # setting it is a system call
+                connection.settimeout(timeout)
+            connection.sendall(request, _NO_SIGNAL)
             buffer = bytearray()
             while (reply := protocol.decode_reply(transport.receive(connection, buffer))).outcome == "working":
                 connection.settimeout(after_heartbeat or timeout)

@@ -8,15 +8,15 @@ import contextlib
 import fcntl
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Iterator
 from concurrent.futures import Executor, Future
 from pathlib import Path
 from zlib import crc32
 
 from . import clock
 from .directory import Directory
-from .record import SALT_BYTES, Body, Entry, decode_entry, drafted
-from .spool import FRAME, SEGMENT_BYTES
+from .record import SALT_BYTES, Body, Entry, decode_entry, drafted, encode
+from .spool import FRAME, SEGMENT_BYTES, URGENT, run_tag
 
 SMALL_BACKLOG = 64 << 10
 _SCAN_BYTES = 256 << 10
@@ -64,10 +64,10 @@ class Segment:
                     return
                 self.whole = tags[tag] = offset = offset + header + length
 
-    def read(self, limit: int) -> tuple[list[Entry], int]:
-        """The next entries, about `limit` bytes of them, and the offset at which they end."""
+    def read(self, limit: int, most: int = 0) -> tuple[list[Entry], int]:
+        """The next entries, and the offset at which they end: about `limit` bytes, or up to `most` if read ahead."""
         ahead, self._ahead = self._ahead, None
-        if ahead and ahead[0].start == self.done and len(ahead[0]) <= limit:
+        if ahead and ahead[0].start == self.done and len(ahead[0]) <= max(limit, most):
             return ahead[1].result()
         return self._read(range(self.done, min(self.done + limit, self.whole)), self.whole)
 
@@ -77,43 +77,47 @@ class Segment:
             self._ahead = starts, helper.submit(self._read, starts, self.whole)
 
     def _read(self, starts: range, whole: int) -> tuple[list[Entry], int]:
-        first = starts.start
+        first, entries = starts.start, list[Entry]()
         try:
             with open(self._location, "rb", buffering=0) as file:
                 data = os.pread(file.fileno(), min(starts.stop + _SLACK, whole) - first, first)
-                frames, offset, last = [], 0, min(len(starts) - 1, len(data) - FRAME.size)
+                unpack, header, salts = FRAME.unpack_from, FRAME.size, new_salts()
+                offset, last = 0, min(len(starts) - 1, len(data) - header)
                 while offset <= last:
-                    length, checksum, _ = FRAME.unpack_from(data, offset)
-                    begins, ends = offset + FRAME.size, min(offset + FRAME.size + length, whole - first)
-                    frame = data[begins:ends]
-                    if ends > len(data):
-                        frame = os.pread(file.fileno(), ends - begins, first + begins)
-                    frames.append((frame, checksum, first + offset))
-                    offset = ends
+                    length, checksum, _ = unpack(data, offset)
+                    start, offset = offset, offset + header + length
+                    frame = data[start + header : offset]
+                    if len(frame) < length:
+                        offset = min(offset, whole - first)
+                        frame = os.pread(file.fileno(), offset - start - header, first + start + header)
+                    try:
+                        if crc32(frame) == checksum:
+                            entries.append(drafted(decode_entry(frame.decode()), next(salts)))
+                            continue
+                    except (ValueError, RecursionError):
+                        pass
+                    if frame[:1] != _BLANK:
+                        entries.append(
+                            self._gap("a spooled record was damaged", first + start, first + start + len(frame))
+                        )
         except FileNotFoundError:
             return [self._gap("a spool file was deleted before it was read", first, whole)], whole
-        if starts and not frames:
+        if starts and not offset:
             return [self._gap("a spool file was cut short before it was read", first, whole)], whole
-        return self._decoded(frames), first + offset
-
-    def _decoded(self, frames: list[tuple[bytes, int, int]]) -> list[Entry]:
-        entries: list[Entry] = []
-        salts = os.urandom(SALT_BYTES * len(frames)).hex(" ", SALT_BYTES).split()
-        for (data, checksum, offset), salt in zip(frames, salts, strict=True):
-            try:
-                if crc32(data) == checksum:
-                    entries.append(drafted(decode_entry(data.decode()), salt))
-                    continue
-            except (ValueError, RecursionError):
-                pass
-            if data[:1] != _BLANK:
-                entries.append(self._gap("a spooled record was damaged", offset, offset + len(data)))
-        return entries
+        return entries, first + offset
 
     def _gap(self, cause: str, start: int, end: int) -> Entry:
         # The id is fixed by the place, so that reading the segment again adds no second gap.
         facts = {"cause": cause, "bytes": end - start}
         return Entry(Body("gap", f"{self.path.stem}@{start}", clock.now(), facts=facts))
+
+    def may_name(self, run: str, end: int) -> bool:
+        """Whether a record up to `end` could be this run's. A long backlog has nearly every tag in it by chance."""
+        try:
+            with open(self._location, "rb", buffering=0) as file:
+                return encode(run) in os.pread(file.fileno(), end - self.done, self.done)
+        except OSError:
+            return True
 
     def blank_committed(self) -> None:
         """In place, since its process may still be appending to it."""
@@ -140,6 +144,11 @@ class Segment:
         if self.size <= self.whole:
             return []
         return [self._gap("a process stopped in the middle of writing a record", self.whole, self.size)]
+
+
+def new_salts() -> Iterator[str]:
+    while True:
+        yield from os.urandom(SALT_BYTES * 32).hex(" ", SALT_BYTES).split()
 
 
 Targets = dict[Segment, int]
@@ -176,12 +185,17 @@ class Intake:
     def everything(self) -> Targets:
         return {segment: segment.whole for segment in self._segments.values() if segment.done < segment.whole}
 
-    def tagged(self, tags: Collection[int]) -> Targets:
-        """What must be committed to cover these tags. Small backlogs go too, which keeps the usual order."""
+    def urgent(self, run: str | None = None) -> Targets:
+        """What must be committed to cover outcomes, and what gates in this run rest on.
+
+        Small backlogs go too, which keeps the usual order.
+        """
         targets = {}
         for segment, end in self.everything().items():
             if end - segment.done > SMALL_BACKLOG:
-                end = max(segment.tags.get(tag, 0) for tag in tags)
+                end = segment.tags.get(URGENT, 0)
+                if run is not None and (last := segment.tags.get(run_tag(run), 0)) > max(end, segment.done):
+                    end = last if segment.may_name(run, last) else end
             if end > segment.done:
                 targets[segment] = end
         return targets

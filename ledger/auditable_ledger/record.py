@@ -45,7 +45,7 @@ Grade = Literal["observed", "declared", "inferred"]
 Marks = list[list[Any]]
 
 
-class Step(Struct, omit_defaults=True):
+class Step(Struct, omit_defaults=True, gc=False):
     """A step begins, ends, or both. A record with no `name` only ends it."""
 
     id: str
@@ -189,7 +189,7 @@ class Entry(Struct, omit_defaults=True):
     states: Raw = ABSENT
 
 
-class Payload(Struct, array_like=True):
+class Payload(Struct, array_like=True, gc=False):
     """A payload as stored: a hex salt and four JSON texts."""
 
     salt: str
@@ -211,12 +211,12 @@ decode_detail = msgspec.json.Decoder(Detail).decode
 decode_states = msgspec.json.Decoder(dict[str, dict[str, Value]]).decode
 
 
-class Draft(Entry, kw_only=True):
+class Draft(Entry):
     """An entry with all the work done that does not depend on its place in the chain."""
 
-    payload: Payload | None
+    payload: Payload | None = None
     # The stored body from its payload's digest on.
-    ending: str
+    ending: str = ""
 
 
 def drafted(entry: Entry, salt: str, body: Body | None = None) -> Draft:
@@ -233,10 +233,10 @@ def drafted(entry: Entry, salt: str, body: Body | None = None) -> Draft:
             str(states, "utf-8") if states else None,
         )
         ending = f'"payload":"{payload.digest()}",{encode(body).decode()[1:]}'
-    return Draft(body, detail, args, result, states, payload=payload, ending=ending)
+    return Draft(body, detail, args, result, states, payload, ending)
 
 
-class Record(Struct):
+class Record(Struct, gc=False):
     """A record with its place in the chain."""
 
     seq: int

@@ -7,6 +7,7 @@ it is on disk. Spools drain in large batches, or in small ones while gates are a
 import contextlib
 import fcntl
 import gc
+import math
 import os
 import selectors
 import socket
@@ -29,7 +30,6 @@ from .publishing import Publisher
 from .record import RECORD_BYTES, encode
 from .service import Service
 from .solo_service import SoloService
-from .spool import URGENT, run_tag
 
 POLL = 0.1
 TIDY_EVERY = 0.2
@@ -37,8 +37,9 @@ HEARTBEAT = 0.2
 RETRY_AFTER = 1.0
 CHORES_EVERY = 1.0
 KEYLESS_LIFE = 2.0
-GATES_ABOUT = 0.05
-SMALL_BATCH = 24 << 10
+# A gate waits for the batch in hand. Pairs of seconds since the last gate, and the bytes in a batch until then.
+BATCHES_BESIDE_GATES = (0.05, 24 << 10), (60, 256 << 10)
+_OK = Reply("ok")
 
 
 class Peer:
@@ -69,7 +70,8 @@ class Server:
         self._waiting: list[Waiting] = []
         self._stopping = False
         self._last_work = self._born = time.monotonic()
-        self._last_gate = self._next_poll = self._next_tidy = self._next_chores = 0.0
+        self._last_gate = -math.inf
+        self._next_poll = self._next_tidy = self._next_chores = 0.0
         self._publisher = Publisher(directory)
         self._for_good = True
 
@@ -196,7 +198,7 @@ class Server:
         if not chunk or len(peer.received) > RECORD_BYTES:
             self._drop(peer)
             return
-        while (data := transport.take_frame(peer.received)) is not None:
+        while peer.received and (data := transport.take_frame(peer.received)) is not None:
             try:
                 self._dispatch(peer, protocol.decode_request(data.decode()))
             except (ValueError, RecursionError) as error:
@@ -250,7 +252,7 @@ class Server:
             elif isinstance(ask, protocol.Lookup):
                 self._last_gate = now
                 intake.refresh()
-                targets = intake.tagged([URGENT, run_tag(ask.run)])
+                targets = intake.urgent(ask.run)
             self._waiting.append(Waiting(peer, ask, targets, now))
 
     def _status(self) -> protocol.Status:
@@ -270,7 +272,7 @@ class Server:
         faults.point("ledger.before_acknowledge")
         for peer, ask in appends:
             why = refused.get(ask.entry.body.id)
-            self._reply(peer, _failure(why) if why else Reply("ok"))
+            self._reply(peer, _failure(why) if why else _OK)
 
     def _serve_waiting(self) -> None:
         waiting, self._waiting = self._waiting, []
@@ -307,7 +309,8 @@ class Server:
                 self._last_work = time.monotonic()
 
     def _batch_size(self) -> int:
-        return SMALL_BATCH if time.monotonic() - self._last_gate < GATES_ABOUT else self._service.large_batch
+        quiet = time.monotonic() - self._last_gate
+        return next((size for seconds, size in BATCHES_BESIDE_GATES if quiet < seconds), self._service.large_batch)
 
     def _background(self) -> None:
         now = time.monotonic()

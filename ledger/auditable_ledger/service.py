@@ -14,10 +14,11 @@ from .errors import Busy, LedgerError, Locked, NoKey, Unavailable
 from .intake import Intake, Targets, oldest_of_each_process
 from .leases import alive, leases_of
 from .record import OWN_KINDS, Body, Change, Detail, Entry, Step, encode
-from .spool import URGENT
 from .stores import questions
 from .stores.questions import Standing
 from .writer import Writer
+
+_WORTH_READING_AHEAD = 128 << 10
 
 log = logging.getLogger("auditable")
 
@@ -108,11 +109,11 @@ class Service(abc.ABC, Generic[W]):
         entries: list[Entry] = []
         ends, share = {}, max(limit // len(targets), 1) if targets else 0
         for segment, end in targets.items():
-            found, ends[segment] = segment.read(min(share, end - segment.done))
+            found, ends[segment] = segment.read(min(share, end - segment.done), most=limit)
             entries += found
 
         def read_ahead() -> None:
-            if self.helper and limit == self.large_batch:
+            if self.helper and limit >= _WORTH_READING_AHEAD:
                 for segment, start in ends.items():
                     segment.read_ahead(self.helper, range(start, min(start + share, targets[segment])))
 
@@ -147,7 +148,7 @@ class Service(abc.ABC, Generic[W]):
     def _drain_urgent(self) -> None:
         """A holder spools its outcome, if it must, before it lets go. So look only once it is seen to be gone."""
         self.intake.refresh()
-        while targets := self.intake.tagged([URGENT]):
+        while targets := self.intake.urgent():
             self.drain(targets, self.large_batch)
 
     def _require_all_read(self) -> None:

@@ -74,7 +74,7 @@ def take_frame(buffer: bytearray) -> bytes | None:
 
 
 def receive(connection: socket.socket, buffer: bytearray) -> bytes:
-    while (data := take_frame(buffer)) is None:
+    while not buffer or (data := take_frame(buffer)) is None:
         chunk = connection.recv(1 << 16)
         if not chunk:
             raise ConnectionResetError("the ledger process closed the connection")

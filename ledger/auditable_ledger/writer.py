@@ -8,6 +8,7 @@ import abc
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
 
 from msgspec.structs import replace
 
@@ -145,6 +146,8 @@ class Writer(abc.ABC):
         return batch
 
     def _keyed(self, change: Change) -> Change:
+        if not (change.key_digest or change.args_digest or change.state_digest):
+            return change
         keyed = self.digest_key.digest
         return replace(
             change,
@@ -155,9 +158,7 @@ class Writer(abc.ABC):
 
     def _refusal(self, body: Body, change: Change, *, keyless: bool) -> str | None:
         """Why the change cannot follow what is recorded. This, not the leases, is the last word on keys."""
-        try:
-            clock.after(body.at, 0)  # watches and approvals are counted from it
-        except ValueError:
+        if not _is_time(body.at):  # watches and approvals are counted from it
             return f"{body.at!r} is not a time"
         kind, now = body.kind, questions.standing(self.store, change.id)
         if now is None:
@@ -194,6 +195,13 @@ class Writer(abc.ABC):
         if self._outside is None:
             self._outside = self.directory.open(self.directory.checkpoint, os.O_WRONLY)
         os.pwrite(self._outside, note.encode(), 0)
+
+
+def _is_time(text: str) -> bool:
+    try:
+        return datetime.fromisoformat(text[:-1]).tzinfo is None
+    except ValueError:
+        return False
 
 
 class Batch:

@@ -29,16 +29,16 @@ _WRITER_PRAGMAS = (
     "synchronous = FULL",
     "fullfsync = ON",
     "cache_size = -32768",
-    "wal_autocheckpoint = 4000",
+    "wal_autocheckpoint = 800",
     "journal_size_limit = 67108864",
 )
 _ROWS_A_STATEMENT = 64, 8, 1
 
 
-@functools.cache
-def _insertion(table: str, width: int, on_conflict: str, count: int) -> str:
+@functools.lru_cache(256)
+def _insertion(table: str, marks: str, on_conflict: str, count: int) -> str:
     """OR FAIL spares SQLite a journal to undo the one statement with: any failure rolls back the whole transaction."""
-    rows = ", ".join([f"({', '.join('?' * width)})"] * count)
+    rows = ", ".join([f"({marks})"] * count)
     return f"INSERT OR FAIL INTO {table} VALUES {rows}{on_conflict and ' ON CONFLICT '}{on_conflict}"
 
 
@@ -82,7 +82,7 @@ class SqliteStore(Store):
             raise LedgerError(f"SQLite {sqlite3.sqlite_version} is too old. Use a Python with 3.32 or later.")
         if not directory.database.exists():
             directory.publish(directory.database, b"", directory.mode())
-        store = cls(sqlite3.connect(directory.database, timeout=0.25, isolation_level=None))
+        store = cls(sqlite3.connect(directory.database, timeout=0.25, isolation_level=None, cached_statements=256))
         try:
             store.refuse_newer()
             for pragma in _WRITER_PRAGMAS:
@@ -161,16 +161,24 @@ class SqliteStore(Store):
 
     def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
         if len(rows) == 1:
-            self.db.execute(_insertion(table, len(rows[0]), on_conflict, 1), rows[0])
+            self.db.execute(_insertion(table, ",".join("?" * len(rows[0])), on_conflict, 1), rows[0])
         elif rows:
-            # Many rows to a statement, which then opens its tables and indexes once.
-            width, values, start = len(rows[0]), [*chain.from_iterable(rows)], 0
-            for count in _ROWS_A_STATEMENT:
-                step = count * width
-                if starts := range(start, len(values) - step + 1, step):
-                    sql = _insertion(table, width, on_conflict, count)
-                    self.db.executemany(sql, [values[first : first + step] for first in starts])
-                    start += step * len(starts)
+            self._insert_many(table, rows, on_conflict)
+
+    def _insert_many(self, table: str, rows: Sequence[Row], on_conflict: str) -> None:
+        """Many rows to a statement, which then opens its tables and indexes once."""
+        values, marks, width, start = [*chain.from_iterable(rows)], ["?"] * len(rows[0]), len(rows[0]), 0
+        if len(rows) >= _ROWS_A_STATEMENT[0]:
+            for column in reversed(range(width)):  # None is the slowest value to bind
+                if values[column] is None and values[column::width].count(None) == len(rows):
+                    del values[column::width]
+                    marks[column], width = "NULL", width - 1
+        for count in _ROWS_A_STATEMENT:
+            step = count * width
+            if starts := range(start, len(values) - step + 1, step):
+                sql = _insertion(table, ",".join(marks), on_conflict, count)
+                self.db.executemany(sql, [values[first : first + step] for first in starts])
+                start += step * len(starts)
 
     def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
         project(self, records, nodes)
