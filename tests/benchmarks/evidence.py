@@ -6,9 +6,8 @@ import subprocess
 import sys
 import time
 
-from ingest import peak_megabytes
 from msgspec import Raw
-from report import heading, ratio
+from report import heading, megabytes, ratio
 
 from auditable_ledger import bundle, clock, protocol
 from auditable_ledger.client import Client
@@ -52,7 +51,7 @@ def timed(work, *args):
 
 def verify_cost(directory):
     with subprocess.Popen([sys.executable, "-c", VERIFY, str(directory)], stdin=-1, stdout=-1) as child:
-        cost = float(child.stdout.readline()), peak_megabytes(child.pid)
+        cost = float(child.stdout.readline()), megabytes(child.pid, peak=True)
         child.communicate(b"\n")
     return cost
 
