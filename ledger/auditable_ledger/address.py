@@ -8,7 +8,17 @@ STORE_VARIABLE = "AUDITABLE_STORE"
 JOIN_VARIABLE = "AUDITABLE_JOIN"
 NO_DRIVER = f"{STORE_VARIABLE} is set, which needs the `postgres` extra. Install auditable-sdk[postgres]."
 
-_URL = re.compile(r"postgres(?:ql)?://(?:([^/]*)@)?([^@?]*)(?:\?(.*))?", re.IGNORECASE | re.DOTALL)
+# Stricter than libpq, which can take part of a password with a bare @, / or ? for the host, and then quotes it.
+_HOST = r"(?:\[[^]@/?]*\]|[^][:,@/?&=]*)(?::\d*)?"
+_SETTING = r"\w+=[^&]*"
+_URL = re.compile(
+    rf"""postgres(?:ql)?://
+    (?: (?P<user>[^:@/?]*) (?: :(?P<password>(?:(?!\?\w+=)[^@/])*) )? @ )? (?![^/]*@)
+    (?P<place> {_HOST} (?:,{_HOST})* (?:/[^@?&=]*)? )
+    (?: \?(?P<settings>(?:{_SETTING}&)*(?:{_SETTING})?) )?""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_SECRET = re.compile("password|secret|scram_")
 _OF_THE_PLACE = "host", "hostaddr", "port", "dbname", "service", "options"
 
 
@@ -19,13 +29,17 @@ class Address:
         found = _URL.fullmatch(url)
         self.url = f"postgresql://{url.partition('://')[2]}" if found else url
         self.is_valid = found is not None
-        self._shown = f"the value of {STORE_VARIABLE}"
+        # What another program needs, to use a sidecar that is running or a password of its own.
+        self.bare_url = self._shown = f"the value of {STORE_VARIABLE}"
         self._secrets: list[str] = []
         if found:
-            settings = [part.partition("=") for part in (found[3] or "").split("&")]
+            settings = [part.partition("=") for part in (found["settings"] or "").split("&") if part]
             kept = "&".join(f"{name}={value}" for name, _, value in sorted(settings) if name in _OF_THE_PLACE)
-            self._shown = f"postgresql://{found[2]}{kept and '?'}{kept}"
-            passwords = [(found[1] or "").partition(":")[2], *(v for name, _, v in settings if "password" in name)]
+            self._shown = f"postgresql://{found['place']}{kept and '?'}{kept}"
+            kept = "&".join(f"{name}={value}" for name, _, value in settings if not _SECRET.search(name))
+            user = found["user"] or ""
+            self.bare_url = f"postgresql://{user}{user and '@'}{found['place']}{kept and '?'}{kept}"
+            passwords = [found["password"], *(value for name, _, value in settings if _SECRET.search(name))]
             self._secrets = [text for secret in passwords if secret for text in (secret, unquote(secret))]
 
     def __str__(self) -> str:

@@ -15,7 +15,9 @@ from auditable_ledger.errors import Unavailable
 from auditable_ledger.fleet.roster import roster
 from auditable_ledger.fleet.writer import FleetWriter
 from auditable_ledger.fleet_directory import located
+from auditable_ledger.stores.postgres_connection import connect
 from auditable_sdk.cli import main
+from auditable_sdk.integrations.mcp_proxy.child import Child
 from auditable_sdk.testing import throwaway_ledger
 from postgres import execute
 from support import all_bytes, allow, client, column, echo, program, python, stop_ledger, verified
@@ -288,6 +290,43 @@ def test_an_address_is_shown_and_compared_without_its_user():
     one = Address("postgres://agent:p%40ss@db:5432/ledger?sslmode=require&options=-csearch_path%3Da&password=hush")
     assert str(one) == "postgresql://db:5432/ledger?options=-csearch_path%3Da"
     assert one.without_password("p@ss, hush") == "***, ***"
+
+
+@pytest.mark.parametrize(
+    "rest",
+    ["", "/ledger", "u:a?b:c=d&e@db", "[::1]:5432,db2:5433/l?target_session_attrs=read-write", "%2Frun%2Fpg/l?"],
+)
+def test_an_address_may_take_any_of_libpqs_forms(rest):
+    assert Address(f"postgresql://{rest}").is_valid
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "u:p@s3cret@db/l",
+        "u:s3cret/l",
+        "u:s3cret/x?y=z@db/l",
+        "u:12/s3cret?x@db/l",
+        "db?password=p@s3cret",
+        "db:5432?user=me@x&password=s3cret",
+        "db/l&password=s3cret",
+    ],
+)
+def test_an_address_whose_password_could_pass_for_its_host_is_refused_unquoted(rest):
+    address = Address(f"postgresql://{rest}")
+    assert not address.is_valid  # first, so that nothing is ever dialled
+    with pytest.raises(Unavailable, match="is not an address") as refused:
+        connect(address)
+    assert "s3cret" not in f"{address} {address.bare_url} {refused.value}"
+
+
+def test_the_server_behind_a_proxy_gets_the_address_and_no_password(monkeypatch, tmp_path):
+    monkeypatch.setenv("AUDITABLE_STORE", "postgres://u:s3cret@db/l?sslmode=verify-full&sslpassword=s3cret")
+    child = Child(["sh", "-c", 'echo "$AUDITABLE_STORE" > "$0"', str(tmp_path / "got")], 1, print)
+    child.listen()
+    child.gone.wait()
+    child.stop()
+    assert (tmp_path / "got").read_text() == "postgresql://u@db/l?sslmode=verify-full\n"
 
 
 def test_names_that_postgres_cannot_hold_still_work(on):

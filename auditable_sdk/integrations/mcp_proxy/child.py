@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import subprocess
 import sys
 import threading
@@ -10,6 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from auditable_ledger import clock
+from auditable_ledger.address import STORE_VARIABLE, address_of
 
 from ..mcp_steps import LIST, SNAPSHOT, Json, mapping, text_of
 from .messages import CANCELLED, LIST_CHANGED, Id, cleaned, encoded, from_server, id_of
@@ -36,8 +38,11 @@ class Child:
         self, command: Sequence[str], timeout: float, on_other: Callable[[Json, bytes], None], *, apart: bool = False
     ) -> None:
         """`apart` keeps Ctrl-C from it, so that a sweep can finish the compensation in hand."""
+        environment = dict(os.environ)
+        if store := address_of(environment.get(STORE_VARIABLE)):  # the server is what is being audited
+            environment[STORE_VARIABLE] = store.bare_url
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=apart
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=apart, env=environment
         )
         self._timeout, self._on_other = timeout, on_other
         self._waiters: dict[Id, Waiter] = {}
