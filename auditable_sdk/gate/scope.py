@@ -100,6 +100,9 @@ async def acquire(
         while True:
             try:
                 taken, by = client.leases.try_acquire(holder, names), "another call. Retry, or raise lease_timeout"
+                if taken and not runner.is_async and client.leases.is_held_by_this_thread(taken):
+                    why = "by a call that cannot go on while this thread waits. Make this gate async, or use a thread"
+                    raise Leased(taken, f"is leased {why}")
                 if taken is None and client.directory.store:
                     elsewhere = await runner.blocking(host_leases.extend, client, holder, names, settling, patience)
                     if elsewhere:
@@ -110,9 +113,6 @@ async def acquire(
                 raise Unavailable(message) from None
             if taken is None:
                 break
-            if not runner.is_async and client.leases.is_held_by_this_thread(taken):
-                why = "by a call that cannot go on while this thread waits. Make this gate async, or use a thread"
-                raise Leased(taken, f"is leased {why}")
             if (left := deadline - time.monotonic()) <= 0 or give_up():
                 raise Leased(taken, f"stayed leased for {timeout:g} s to {by}")
             await runner.sleep(min(pause * _jitter.uniform(0.5, 1.5), left))

@@ -23,13 +23,18 @@ def endorsement_of(key: VerifierKey) -> str:
     return f"auditable key rotation\n{key}\n"
 
 
-def _statement(event: str, key: VerifierKey, prev_digest: str | None) -> str:
-    """It names the record before it, so it cannot be moved, and its signer vouches for all up to there."""
-    return f"auditable fleet {event}\n{key} {prev_digest}\n"
+def _statement(event: str, key: VerifierKey, prev_digest: str | None, ledger: VerifierKey) -> str:
+    """It names the record before it, so it cannot be moved, and its signer vouches for all up to there.
+
+    A bundle leaves that record out. So it also names the ledger's key, or it could be copied into a stranger's bundle.
+    """
+    return f"auditable fleet {event}\n{key} {prev_digest} {ledger}\n"
 
 
-def fleet_facts(signer: Signer, event: Event, key: VerifierKey, prev_digest: str | None) -> dict[str, object]:
-    endorsement = signer.sign(_statement(event, key, prev_digest))
+def fleet_facts(
+    signer: Signer, event: Event, key: VerifierKey, prev_digest: str | None, ledger: VerifierKey
+) -> dict[str, object]:
+    endorsement = signer.sign(_statement(event, key, prev_digest, ledger))
     return {"event": event, "verifier_key": str(key), "by": str(signer.key), "endorsement": endorsement}
 
 
@@ -87,7 +92,7 @@ class Lineage:
 
     def _apply(self, body: StoredBody, facts: dict[str, str], key: VerifierKey) -> None:
         event, by = facts.get("event", ""), VerifierKey.parse(facts.get("by", ""))
-        if open_note(facts.get("endorsement", ""), by) != _statement(event, key, body.prev_digest):
+        if open_note(facts.get("endorsement", ""), by) != _statement(event, key, body.prev_digest, self.current):
             raise BadNote("its signer signed something else")
         if event == "join":  # by the key itself, or anyone could make it seem to vouch for their own ledger
             if by != key or key in self.hosts or not self.may_join(key):

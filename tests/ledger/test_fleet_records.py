@@ -18,7 +18,7 @@ def record(seq, kind, facts):
 def lineage(*statements):
     made = Lineage(FIRST.key)
     for seq, (signer, event, subject) in enumerate(statements, 1):
-        made.extend([record(seq, "fleet", fleet_facts(signer, event, subject.key, f"before {seq}"))])
+        made.extend([record(seq, "fleet", fleet_facts(signer, event, subject.key, f"before {seq}", FIRST.key))])
     return made
 
 
@@ -54,7 +54,17 @@ def test_the_last_of_these_is_refused(statements):
 
 def test_a_statement_cannot_be_moved_to_another_history():
     with pytest.raises(VerificationError, match="signed something else"):
-        Lineage(FIRST.key).extend([record(1, "fleet", fleet_facts(FIRST, "open", FIRST.key, "elsewhere"))])
+        Lineage(FIRST.key).extend([record(1, "fleet", fleet_facts(FIRST, "open", FIRST.key, "elsewhere", FIRST.key))])
+
+
+def test_a_joining_cannot_be_copied_into_a_strangers_bundle():
+    """Nothing in a bundle shows whether `prev_digest` is true. The copy would make `--key` accept the stranger."""
+    forged = Lineage(STRANGER.key)
+    forged.extend([record(1, "fleet", fleet_facts(STRANGER, "open", STRANGER.key, "before 1", STRANGER.key))])
+    genuine = record(2, "fleet", fleet_facts(FIRST, "join", FIRST.key, "before 2", FIRST.key))
+    lineage((FIRST, "close", FIRST)).extend([genuine])
+    with pytest.raises(VerificationError, match="signed something else"):
+        forged.extend([genuine])
 
 
 def test_a_key_signs_from_its_joining_to_its_revocation():

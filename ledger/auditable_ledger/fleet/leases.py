@@ -5,7 +5,8 @@ hosts out. It goes when its own sidecar sees its holder gone, so a restart or a 
 
 A host that has been silent for `SILENCE` seconds may still be acting. Another may borrow its leases, but only to
 settle its action; once that is settled, they are broken. A holder with nested ones is a family, and goes whole.
-An intent is admitted only from a holder whose row is still there, and shared with no other host.
+An intent is admitted only from a holder whose row is still there, and shared with no other host. Nor is one from a
+`lent` row, whose holder may have read a resource that an action in doubt went on to change.
 """
 
 import time
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from ..checkpoint import VerifierKey
 from ..errors import Busy, Locked, Unavailable
 from ..keys import DigestKey
+from ..leases import Leases, alive
 from ..protocol import Lease, Taken
 from ..record import Change
 from ..stores.postgres import LEASES_LOCK, LOCK_SPACE, PostgresStore, taking
@@ -31,8 +33,8 @@ SILENT = f"greatest(h.seen_at, pg_postmaster_start_time()) < clock_timestamp() -
 _UNSETTLED = "('running', 'in_doubt', 'compensating', 'compensation_failed')"
 _FAMILY = "leases AS f JOIN actions AS a USING (action_id) WHERE (f.host_id, f.family) = (l.host_id, l.family)"
 IS_UNSETTLED = f"EXISTS (SELECT 1 FROM {_FAMILY} AND a.status IN {_UNSETTLED})"
-_RIVALS = f"""SELECT l.host_id, l.family, l.names, l.wanted, h.name, {SILENT},
-        EXISTS (SELECT 1 FROM {_FAMILY}), {IS_UNSETTLED}
+_RIVALS = f"""SELECT l.host_id, l.family, l.names, l.wanted, l.action_id, h.name, {SILENT},
+        EXISTS (SELECT 1 FROM {_FAMILY}), ARRAY(SELECT action_id FROM {_FAMILY} AND a.status IN {_UNSETTLED})
     FROM leases AS l LEFT JOIN hosts AS h USING (host_id) WHERE l.host_id <> ? AND l.names && ?::text[]"""
 # A lost row is a refused intent, and an intent's own sync takes the row to the disk with it.
 _UNSYNCED = "SELECT set_config('synchronous_commit', 'off', true)"
@@ -43,10 +45,11 @@ class Rival(NamedTuple):
     family: str
     names: list[str]
     wanted: bool
+    action_id: str | None
     host_name: str | None
     silent: bool | None
     acted: bool
-    unsettled: bool
+    unsettled: list[str]  # the actions of its family
 
     @property
     def is_breakable(self) -> bool:
@@ -62,8 +65,9 @@ class Rival(NamedTuple):
 
 
 class LeaseRows:
-    def __init__(self, store: PostgresStore, host_id: str, digest_key: DigestKey) -> None:
+    def __init__(self, store: PostgresStore, host_id: str, digest_key: DigestKey, local: Leases) -> None:
         self._store, self._db, self._host_id, self._keyed = store, store.db, host_id, digest_key.digest
+        self._local = local
         self._claim_id()
         self.holders = {row[0] for row in self._db.execute("SELECT holder FROM leases WHERE host_id = ?", (host_id,))}
         self._barred: dict[str, tuple[float, str]] = {}  # until when, and whose
@@ -86,7 +90,8 @@ class LeaseRows:
         self._db.execute(sql, (self._host_id, name, str(key)))
 
     def beat(self) -> None:
-        if (now := time.monotonic()) >= self._next_beat:
+        # In a transaction, it would leave all that is written there unsynced.
+        if (now := time.monotonic()) >= self._next_beat and not self._db.in_transaction:
             self._next_beat = now + HEARTBEAT
             sql = f"UPDATE hosts SET seen_at = clock_timestamp() WHERE host_id = ? AND ({_UNSYNCED}) = 'off'"
             self._db.execute(sql, (self._host_id,))
@@ -102,8 +107,11 @@ class LeaseRows:
         for name in self._barred.keys() & names.keys():
             return Taken(names[name], self._barred[name][1])
         keys = {self._keyed(name)[:32] for name in ask.keys}
+        outer = [holder for holder in ask.within if not self._is_gone(holder)]
         with self._store.transaction(lock=LEASES_LOCK):
             self._db.defer(_UNSYNCED)
+            if outer and self._store.value("SELECT count(*) FROM leases WHERE holder = ANY (?)", outer) < len(outer):
+                raise Unavailable(_LOST)
             rivals = self._standing(self._rivals([*names]))
             lent = {r.family for r in rivals if r.silent and r.unsettled and (ask.settling or keys & {*r.names})}
             for rival in rivals:
@@ -114,8 +122,12 @@ class LeaseRows:
                     if not rival.silent:
                         self._barred[name] = time.monotonic() + _REST, str(rival)
                     return Taken(names[name], str(rival))
-            row = ask.holder, [*ask.within, ask.holder][0], self._host_id, [*names], ask.step
-            self._db.execute("INSERT INTO leases VALUES (?, ?, ?, ?::text[], ?) ON CONFLICT DO NOTHING", row)
+            # A repeat settles the action of its own key before it reads anything.
+            others = {id for r in rivals for id in r.unsettled} - {r.action_id for r in rivals if keys & {*r.names}}
+            row = ask.holder, [*ask.within, ask.holder][0], self._host_id, [*names], ask.step, bool(others)
+            sql = """INSERT INTO leases (holder, family, host_id, names, step_id, lent)
+                VALUES (?, ?, ?, ?::text[], ?, ? <> 0) ON CONFLICT DO NOTHING"""
+            self._db.execute(sql, row)
             self.holders.add(ask.holder)
         return None
 
@@ -126,9 +138,21 @@ class LeaseRows:
                 self._db.execute("DELETE FROM leases WHERE host_id = ? AND family = ?", (rival.host_id, rival.family))
         return [rival for rival in rivals if not rival.is_breakable]
 
-    def require_held(self, holders: list[str]) -> None:
-        if holders and self._store.value("SELECT count(*) FROM leases WHERE holder = ANY (?)", holders) < len(holders):
-            raise Unavailable(_LOST)
+    def host_still_acting(self, change: Change) -> str | None:
+        """A host that was silent for a while may be back, with the action that it left in doubt still under way."""
+        sql = f"""SELECT l.holder, l.host_id, h.name FROM leases AS l JOIN actions AS a USING (action_id)
+            JOIN hosts AS h USING (host_id) WHERE a.action_id = ? AND a.holder = l.step_id AND NOT {SILENT}"""
+        for holder, host_id, name in self._db.execute(sql, (change.id,)):
+            if host_id != self._host_id or not self._is_gone(holder):
+                return f"{name} ({host_id})"
+        return None
+
+    def gone(self) -> list[str]:
+        """This host's holders that have a row, and have finished or died."""
+        return [*filter(self._is_gone, self.holders)]
+
+    def _is_gone(self, holder: str) -> bool:
+        return self._local.is_free(alive(holder))
 
     def fence(self, change: Change) -> str | None:
         """Tie an action to the leases that it was judged under. Call it in the transaction that records it."""
@@ -136,23 +160,26 @@ class LeaseRows:
             return None
         self._db.defer(taking(LEASES_LOCK))
         sql = """WITH tied AS (UPDATE leases SET action_id = ?1 WHERE host_id = ?2 AND step_id = ?3 RETURNING family)
-            SELECT names, EXISTS (SELECT 1 FROM leases AS l WHERE l.host_id <> ?2 AND l.names && own.names)
+            SELECT names, lent, EXISTS (SELECT 1 FROM leases AS l WHERE l.host_id <> ?2 AND l.names && own.names)
             FROM leases AS own WHERE host_id = ?2 AND family IN (SELECT family FROM tied)"""
         family = self._db.execute(sql, (change.id, self._host_id, change.holder)).fetchall()
         if change.status not in INTENTS:
             return None
         if not family:
             return _LOST
-        rivals = self._standing(self._rivals([name for names, is_shared in family if is_shared for name in names]))
-        return f"its resources are still leased to {rivals[0]}." if rivals else None
+        shared = [name for names, _, is_shared in family if is_shared for name in names]
+        if rivals := self._standing(self._rivals(shared)):
+            return f"its resources are still leased to {rivals[0]}."
+        return _LENT if any(lent for _, lent, _ in family) else None
 
     def release(self, holders: list[str]) -> None:
         """Their outcomes must have been committed."""
-        sql = f"""DELETE FROM leases WHERE host_id = ? AND holder = ANY (?) AND ({_UNSYNCED}) = 'off'
-            RETURNING names, wanted"""
-        for names, wanted in self._db.execute(sql, (self._host_id, holders)):
-            if wanted:  # or a busy host would take them again before any other could
-                self._barred |= dict.fromkeys(names, (time.monotonic() + _COURTESY, "another host"))
+        sql = f"""DELETE FROM leases WHERE host_id = ?1 AND holder = ANY (?2) AND ({_UNSYNCED}) = 'off'
+            RETURNING CASE WHEN wanted THEN ARRAY(SELECT unnest(names) EXCEPT
+                SELECT unnest(o.names) FROM leases AS o WHERE o.host_id = ?1 AND o.holder <> ALL (?2)) END"""
+        # Another host gets its turn at those that it wants and that are now free, or a busy one would never let it in.
+        for (names,) in self._db.execute(sql, (self._host_id, holders)):
+            self._barred |= dict.fromkeys(names or (), (time.monotonic() + _COURTESY, "another host"))
         self.holders.difference_update(holders)
 
     def under_way(self) -> tuple[dict[str, Standing], dict[str, Standing]]:
@@ -179,3 +206,4 @@ class LeaseRows:
 
 
 _LOST = "its leases were given to another host while this one was unreachable, or the database lost them. Retry."
+_LENT = "another host's action on its resources was in doubt while this one was judged. Retry."

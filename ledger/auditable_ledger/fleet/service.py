@@ -8,7 +8,6 @@ from ..checkpoint import BadNote, VerifierKey
 from ..directory import Directory
 from ..errors import Busy, Locked, Unavailable
 from ..fleet_directory import FleetDirectory
-from ..leases import alive, leases_of
 from ..service import Service
 from ..stores.questions import Standing
 from . import migration
@@ -54,7 +53,6 @@ class FleetService(Service[FleetWriter]):
         super().close()
 
     def _under_way(self, writer: FleetWriter) -> tuple[dict[str, Standing], dict[str, Standing]]:
-        writer.leases.beat()
         return writer.leases.under_way()
 
     def tidy(self) -> bool:
@@ -65,16 +63,13 @@ class FleetService(Service[FleetWriter]):
     def release(self) -> None:
         """Delete the rows of this host's holders that have finished or died."""
         with self._writing(sound=False) as writer:
-            is_free = leases_of(self.directory).is_free
-            if gone := [holder for holder in writer.leases.holders if is_free(alive(holder))]:
+            if gone := writer.leases.gone():
                 self._drain_urgent()
                 writer.leases.release(gone)
 
     def _lease(self, ask: protocol.Lease) -> protocol.Taken | None:
         self.release()
         with self._writing(sound=False) as writer:
-            is_free = leases_of(self.directory).is_free
-            writer.leases.require_held([holder for holder in ask.within if not is_free(alive(holder))])
             return writer.leases.take(ask)
 
     def answer(self, ask: protocol.Operation) -> object:

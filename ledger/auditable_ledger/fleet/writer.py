@@ -10,6 +10,7 @@ from ..checkpoint import BadNote, Checkpoint, Signer, VerifierKey
 from ..errors import NoKey, Unavailable, VerificationError
 from ..fleet_directory import FleetDirectory
 from ..keys import DigestKey
+from ..leases import leases_of
 from ..lineage import Event, Lineage, fleet_facts
 from ..merkle import Frontier
 from ..record import KEY_KINDS, Body, Change, Entry
@@ -28,7 +29,7 @@ _TOO_LATE = "this host was out of reach for so long that another took its action
 # With the head come the ids of up to 64 records after the head in hand, which is usually all that is new.
 _HEAD = f"""SELECT (SELECT note FROM checkpoint), damage, version, seq + 1, record_id,
         (SELECT string_agg(record_id, '' ORDER BY seq) FROM records WHERE seq >= ?1 AND seq < ?1 + 64),
-        EXISTS (SELECT 1 FROM records WHERE {RARE} AND seq + 0 >= ?1)
+        CASE WHEN seq >= ?1 THEN EXISTS (SELECT 1 FROM records WHERE {RARE} AND seq + 0 >= ?1) END
     FROM ledger_state LEFT JOIN (SELECT seq, record_id FROM records ORDER BY seq DESC LIMIT 1) AS last ON true"""
 
 
@@ -55,7 +56,7 @@ class FleetWriter(Writer):
                 self._found()
             self.reload()
             secret = self._take_digest_key()
-            self.leases = LeaseRows(self.store, self._host.id, self.digest_key)
+            self.leases = LeaseRows(self.store, self._host.id, self.digest_key, leases_of(directory))
             if self.damage is None:
                 self._join()
                 if self._owed_gap:
@@ -83,6 +84,7 @@ class FleetWriter(Writer):
                 secret = os.urandom(32).hex()
                 self.store.db.execute("INSERT INTO ledger_secret VALUES (0, ?)", (secret,))
                 self.digest_key, self.signer = DigestKey(secret.encode()), custody.first_signer(self._key.private)
+                self.lineage = Lineage(self.signer.key)
                 first = self.stage([self.genesis(self.signer.key)], Frontier(), None, own=True)
                 self.stage_statements(self.founding(), first)
                 faults.point("fleet.before_founding")
@@ -95,6 +97,7 @@ class FleetWriter(Writer):
     def reload(self) -> None:
         """Start again from record 0 and the last checkpoint that this host signed."""
         self.frontier, self.last_id, self._note, self._fault = Frontier(), None, "", None
+        self._keys_read = 0  # ahead of the head in hand, if a locked table kept that from following
         try:
             self.lineage = Lineage.of(self.store.first_body(), [])
         except VerificationError as error:
@@ -151,8 +154,9 @@ class FleetWriter(Writer):
         if not self._fault and (note, size, last_id) != (self._note, self.frontier.size, self.last_id):
             try:
                 if has_rare:
-                    newer = self.store.own_bodies(*KEY_KINDS, since=self.frontier.size)
+                    newer = self.store.own_bodies(*KEY_KINDS, since=max(self.frontier.size, self._keys_read))
                     self.lineage.extend(body for body in newer if body.seq < (size or 0))
+                    self._keys_read = size or 0
                 self._fault = self._follow(note or "", size or 0, last_id, bytes.fromhex(new_ids or ""))
             except (ValueError, Damaged, VerificationError) as error:
                 self._fault = f"the database or its checkpoint is damaged ({error})"
@@ -177,6 +181,10 @@ class FleetWriter(Writer):
     def locked(self) -> contextlib.AbstractContextManager[None]:
         self.leases.beat()  # a long queue for the lock must not look like silence
         return super().locked()
+
+    def require_sound(self) -> None:
+        self.leases.beat()  # nor must a wait for a table that an erasure has locked
+        super().require_sound()
 
     def _is_current(self) -> bool:
         self.look_again()
@@ -203,6 +211,14 @@ class FleetWriter(Writer):
             return False
         now = questions.standing(self.store, change.id)
         return now is not None and (now.status, now.holder) != (change.status, change.holder)
+
+    def _refusal(self, body: Body, change: Change, *, keyless: bool) -> str | None:
+        refusal = super()._refusal(body, change, keyless=keyless)
+        # Only the holder reports with no `rev`. From anyone else, these would let the effect happen a second time.
+        frees = (body.kind, change.status) in (("outcome", "failed"), ("compensation", "committed"))
+        if not refusal and frees and change.rev is not None and (host := self.leases.host_still_acting(change)):
+            return f"action {change.id} is still being carried out, on the host {host}"
+        return refusal
 
     def _fence(self, change: Change) -> str | None:
         return self.leases.fence(change)
@@ -260,7 +276,8 @@ class FleetWriter(Writer):
 
     def stage_statements(self, statements: list[Statement], batch: Batch) -> Batch:
         for signer, event, key in statements:
-            facts = fleet_facts(signer, event, key, batch.last_id) | ({"host": host_name()} if event == "join" else {})
+            facts = fleet_facts(signer, event, key, batch.last_id, self.lineage.current)
+            facts |= {"host": host_name()} if event == "join" else {}
             entry = Entry(Body("fleet", clock.new_id(), clock.now(), facts=facts))
             batch = self.stage([entry], batch.frontier, batch.last_id, own=True)
             batch.note = signer.checkpoint(batch.frontier.size, batch.frontier.root())

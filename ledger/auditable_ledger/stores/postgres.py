@@ -27,6 +27,7 @@ _WRITER_SETTINGS = f"""SET lock_timeout = '3s'; SET statement_timeout = 0; SET j
     SET enable_seqscan = off; -- else a plan that was made while a table was empty would go on scanning it
     SET plan_cache_mode = force_generic_plan;
     SET tcp_keepalives_idle = {STALL_SECONDS}; SET tcp_keepalives_interval = 1; SET tcp_keepalives_count = 3;
+    SET tcp_user_timeout = '{2 * STALL_SECONDS}s'; -- no keepalive is sent while an answer is unacknowledged
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
 # A host that froze, or lost its network, in the middle of a commit would stop all the others.
 _END_STALLED = f"""SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)

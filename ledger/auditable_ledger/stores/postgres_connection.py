@@ -27,6 +27,8 @@ _DEFAULTS = {
     "keepalives_count": 4,
     "tcp_user_timeout": 7000,
 }
+# Whatever the server's own defaults are.
+_SETTINGS = "SET DateStyle = ISO; SET extra_float_digits = 1; SET default_transaction_isolation = 'read committed'"
 _REFUSALS = "authentication", "password", "does not exist", "pg_hba", "permission denied", "certificate"
 _WRITES = "INSERT", "UPDATE", "DELETE"
 _SCAN_ROWS = 100
@@ -105,9 +107,14 @@ class PostgresConnection:
         self.raw.adapters.register_dumper(bool, _Flag)  # flags are integers, as in SQLite
         self.raw.prepare_threshold = 2
         self._waiting: list[tuple[str, Sequence[Any]]] = []
-        self._in_transaction = False
+        self.in_transaction = False
         self._copying: contextlib.ExitStack | None = None
         self._scans = itertools.count()
+        try:
+            self.script(_SETTINGS)
+        except BaseException:
+            self.raw.close()
+            raise
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
@@ -118,7 +125,7 @@ class PostgresConnection:
 
     def execute(self, sql: str, params: Sequence[Any] = (), /) -> Rows:
         self.defer(sql, params)
-        if self._in_transaction and sql.startswith(_WRITES) and "RETURNING" not in sql:
+        if self.in_transaction and sql.startswith(_WRITES) and "RETURNING" not in sql:
             return _NoRows()
         return self._send()
 
@@ -142,7 +149,7 @@ class PostgresConnection:
 
     @contextlib.contextmanager
     def transaction(self, *opening: str) -> Iterator[None]:
-        self._waiting, self._in_transaction = [(sql, ()) for sql in opening], True
+        self._waiting, self.in_transaction = [(sql, ()) for sql in opening], True
         try:
             yield
             self.execute("COMMIT")
@@ -154,7 +161,7 @@ class PostgresConnection:
                 self.raw.rollback()
             raise
         finally:
-            self._in_transaction = False
+            self.in_transaction = False
 
     def copy(self, table: str, types: Sequence[str], rows: Iterable[Row]) -> None:
         """In a transaction, the server is left to work through the rows until the next statement."""
@@ -164,7 +171,7 @@ class PostgresConnection:
             copy.set_types(types)
             for row in rows:
                 copy.write_row(row)
-            if self._in_transaction:
+            if self.in_transaction:
                 self._copying = stack.pop_all()
 
     def _end_copy(self) -> None:

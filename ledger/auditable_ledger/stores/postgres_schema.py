@@ -62,6 +62,7 @@ FLEET = {
     step_id TEXT,
     action_id TEXT COLLATE "C",
     wanted BOOLEAN NOT NULL DEFAULT false,
+    lent BOOLEAN NOT NULL DEFAULT false,
     since TIMESTAMPTZ NOT NULL DEFAULT clock_timestamp()
 )""",
 }

@@ -59,7 +59,7 @@ def load(store: Store, action_id: str) -> StoredAction | None:
             intent_seq, outcome_seq, compensation_seq,
             EXISTS (SELECT 1 FROM entangled AS e WHERE e.action_id = a.action_id)
         FROM actions AS a WHERE action_id = ?""",
-        (action_id,),
+        (store.fit(action_id),),
     ).fetchone()
     if row is None:
         return None
