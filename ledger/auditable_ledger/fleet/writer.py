@@ -178,9 +178,11 @@ class FleetWriter(Writer):
         self.frontier, self.last_id, self._note = head, last_id, note
         return None
 
-    def locked(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
         self.leases.beat()  # a long queue for the lock must not look like silence
-        return super().locked()
+        with super().locked():
+            yield
 
     def require_sound(self) -> None:
         self.leases.beat()  # nor must a wait for a table that an erasure has locked
