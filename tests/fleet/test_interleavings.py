@@ -173,3 +173,15 @@ def test_a_servers_own_defaults_change_nothing(tmp_path, store):
         verified()
     with writer(tmp_path / "b", url) as host:
         assert host.store.value("SHOW transaction_isolation") == "read committed"
+
+
+def test_a_refusal_reads_no_action_but_the_holders(other, tmp_path, store):
+    take(other, "holder", BUDGET)
+    changes = [Change("own", "running", 0, "holder"), *(Change(f"old-{n}", "blocked", 0) for n in range(20))]
+    other.commit([Entry(Body("action", clock.new_id(), clock.now(), "run", action=change)) for change in changes])
+    with writer(tmp_path / "third", store) as third, third.store.transaction():
+        read = "SELECT pg_stat_get_xact_tuples_returned('actions_action_id_key'::regclass)"
+        for _ in range(4):  # by the last, its plan is a generic one
+            before = third.store.value(read)
+            assert third.leases._rivals(third.store.value("SELECT names FROM leases"))
+            assert third.store.value(read) - before <= 2

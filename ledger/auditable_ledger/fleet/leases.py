@@ -31,10 +31,12 @@ _COURTESY = 0.03  # long enough for a waiting host to ask again
 # After a restart of the server, everyone gets time to come back.
 SILENT = f"greatest(h.seen_at, pg_postmaster_start_time()) < clock_timestamp() - interval '{SILENCE} s'"
 _UNSETTLED = "('running', 'in_doubt', 'compensating', 'compensation_failed')"
-_FAMILY = "leases AS f JOIN actions AS a USING (action_id) WHERE (f.host_id, f.family) = (l.host_id, l.family)"
-IS_UNSETTLED = f"EXISTS (SELECT 1 FROM {_FAMILY} AND a.status IN {_UNSETTLED})"
+# Not a join, which may be planned as a pass over every action there has ever been.
+_FAMILY = """leases AS f WHERE (f.host_id, f.family) = (l.host_id, l.family)
+    AND (SELECT status FROM actions WHERE action_id = f.action_id)"""
+IS_UNSETTLED = f"EXISTS (SELECT 1 FROM {_FAMILY} IN {_UNSETTLED})"
 _RIVALS = f"""SELECT l.host_id, l.family, l.names, l.wanted, l.action_id, h.name, {SILENT},
-        EXISTS (SELECT 1 FROM {_FAMILY}), ARRAY(SELECT action_id FROM {_FAMILY} AND a.status IN {_UNSETTLED})
+        EXISTS (SELECT 1 FROM {_FAMILY} IS NOT NULL), ARRAY(SELECT action_id FROM {_FAMILY} IN {_UNSETTLED})
     FROM leases AS l LEFT JOIN hosts AS h USING (host_id) WHERE l.host_id <> ? AND l.names && ?::text[]"""
 # A lost row is a refused intent, and an intent's own sync takes the row to the disk with it.
 _UNSYNCED = "SELECT set_config('synchronous_commit', 'off', true)"
