@@ -3,15 +3,22 @@ PYTHON ?= python3
 # Tests start many processes, and each would otherwise compile the frameworks again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench soak clean
+.PHONY: demo test test-postgres lint bench soak clean
 
 demo: .venv-demo/installed
 	@.venv-demo/bin/python examples/demo.py .demo
+
+# What `make test` runs again on PostgreSQL.
+CORE = tests/gate tests/recovery tests/console tests/test_cli.py tests/ledger/test_bundles.py
 
 # Three workers keep two cores busy, since many tests wait for a process or a disk.
 test: lint .venv-mcp2/installed
 	.venv/bin/pytest -n 3 --dist worksteal
 	.venv-mcp2/bin/pytest -n 2 tests/mcp
+	.venv/bin/pytest -n 3 --dist worksteal --store postgres --brief $(CORE)
+
+test-postgres: .venv/installed .venv-mcp2/installed
+	.venv/bin/pytest -n 3 --dist worksteal --store postgres
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -45,7 +52,7 @@ endef
 
 # CrewAI pins MCP 1.x, so the MCP tests run again here.
 .venv-mcp2/installed: pyproject.toml
-	$(call environment,-e '.[mcp]' 'mcp>=2.4.1' hypothesis pytest pytest-timeout pytest-xdist)
+	$(call environment,-e '.[mcp]' -e '.[postgres]' 'mcp>=2.4.1' hypothesis pytest pytest-timeout pytest-xdist)
 
 .venv-bench/installed: pyproject.toml tests/benchmarks/peers.txt
 	$(call environment,-e '.[console]' -e '.[langgraph]' -e '.[postgres]' -r tests/benchmarks/peers.txt)

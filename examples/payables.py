@@ -62,4 +62,5 @@ def show_the_record() -> None:
         ) as rests_on
         from steps s where run_id = (select run_id from actions order by seq desc limit 1) order by started_at"""
     for row in audit.query(steps):
-        print(f"{row['kind']:<10}{row['name']:<14}{row['status']:<9}{', '.join(json.loads(row['rests_on']))}".rstrip())
+        rests_on = ", ".join(sorted(json.loads(row["rests_on"])))
+        print(f"{row['kind']:<10}{row['name']:<14}{row['status']:<9}{rests_on}".rstrip())

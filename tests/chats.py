@@ -62,7 +62,7 @@ def step(name):
 
 
 def runs():
-    return [row["run_id"] for row in audit.query("select distinct run_id from steps order by started_at")]
+    return [row["run_id"] for row in audit.query("select run_id from steps group by 1 order by min(started_at)")]
 
 
 def links():

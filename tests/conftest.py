@@ -35,16 +35,26 @@ providers.is_local_module_file = lambda path: False
 
 def pytest_addoption(parser):
     parser.addoption("--store", choices=["sqlite", "postgres"], default="sqlite", help="where test ledgers are kept")
+    parser.addoption("--brief", action="store_true", help="leave out tests that are slow, or need a sidecar or browser")
+
+
+def would_repeat(item):
+    """It uses no ledger, or makes its own, so the store is nothing to it."""
+    return "store" not in item.fixturenames and item.path.parent.name != "fleet"
+
+
+def is_costly(item):
+    either = item.callspec.params.get("either") if hasattr(item, "callspec") else None
+    return item.get_closest_marker("slow") or {"sidecar", "browser"} & {either, *item.fixturenames}
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("store") != "postgres":
-        return
-    repeats = {item for item in items if "store" not in item.fixturenames and item.path.parent.name != "fleet"}
-    config.hook.pytest_deselected(items=[*repeats])  # they use no ledger, or make their own
-    items[:] = [item for item in items if item not in repeats]
+    on_postgres, brief = config.getoption("store") == "postgres", config.getoption("brief")
+    left_out = {item for item in items if (on_postgres and would_repeat(item)) or (brief and is_costly(item))}
+    config.hook.pytest_deselected(items=[*left_out])
+    items[:] = [item for item in items if item not in left_out]
     for item in items:
-        if item.get_closest_marker("sqlite_only"):
+        if on_postgres and item.get_closest_marker("sqlite_only"):
             item.add_marker(pytest.mark.skip(reason="sqlite_only: it is about SQLite's files"))
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import importlib
+import os
 
 import mcp
 import pytest
@@ -71,7 +72,8 @@ def connect(server, mode="auto", **options):
 @contextlib.asynccontextmanager
 async def over_stdio(*command, mode="auto", **options):
     """The official client. It passes on few environment variables, as it does for users."""
-    parameters = mcp.StdioServerParameters(command=str(command[0]), args=[*map(str, command[1:])])
+    store = {"AUDITABLE_STORE": os.environ["AUDITABLE_STORE"]}
+    parameters = mcp.StdioServerParameters(command=str(command[0]), args=[*map(str, command[1:])], env=store)
     with open("stderr.log", "a") as log:
         if V2:
             async with mcp.Client(stdio_client(parameters, log), mode=mode, **options) as client:

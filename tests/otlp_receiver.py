@@ -46,6 +46,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.server.spans += [
                 types.SimpleNamespace(raw=span, name=span.name, attributes=plain(span.attributes))
                 for span in of_resource.scope_spans[0].spans
+                if span.name != "fleet"  # a host's joining, which only one store records
             ]
         if reply != "hang up":
             self.send_response(reply[0])

@@ -100,9 +100,15 @@ def execute(url, sql, params=None):
 
 @contextlib.contextmanager
 def intruder(url):
-    """A connection that takes `?` for a parameter, as SQLite's does."""
+    """A connection that takes `?` for a parameter, and begins transactions, as SQLite's does."""
+    same = {
+        "begin": "begin isolation level repeatable read",
+        "begin immediate": "begin; lock records in exclusive mode",
+    }
     with psycopg.connect(url, autocommit=True, cursor_factory=psycopg.RawCursor) as db:
-        yield types.SimpleNamespace(execute=lambda sql, params=None: db.execute(for_postgres(sql), params))
+        yield types.SimpleNamespace(
+            execute=lambda sql, params=None: db.execute(same.get(sql) or for_postgres(sql), params)
+        )
 
 
 def all_rows(url):

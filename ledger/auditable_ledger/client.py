@@ -74,6 +74,8 @@ class Client:
             if not transport.is_listening(self.directory):
                 self._start()
         except (Unavailable, OSError) as error:
+            if isinstance(error, TimeoutError) and error.errno is None:  # from the program's own signal handler
+                raise
             self._next_probe = time.monotonic() + 5
             if not self._warned:
                 self._warned = True

@@ -67,6 +67,7 @@ def test_a_run_marks_its_keystone_stale_edge_and_reversal_in_words(desk, client)
     assert "Rests on 0. get_budget stale Resting on it 3. refund reversal Arguments" in text
 
 
+@pytest.mark.slow
 def test_a_run_of_5000_steps_folds_to_a_few_lines_that_keep_its_trouble(desk, client):
     long_run(desk, 5000)
     response = client.get("run?id=long")

@@ -13,7 +13,7 @@ import auditable_sdk as audit
 from auditable_sdk.report.export import records
 from auditable_sdk.testing import throwaway_ledger
 from exporting import export, pay_an_invoice
-from support import ROOT, column, echo, finish, python, spawn, wait_until
+from support import ROOT, column, echo, finish, opening_records, python, spawn, wait_until
 
 
 def lines(text):
@@ -52,7 +52,7 @@ def test_one_run_can_be_exported_alone(payments):
     pay_an_invoice(payments, "1", "5")
     pay_an_invoice(payments, "2", "5")
     rows = lines(export("--run", "invoice-2"))
-    assert {row["run_id"] for row in rows} == {"invoice-2"} and 2 * len(rows) + 1 == len(every_seq())
+    assert {row["run_id"] for row in rows} == {"invoice-2"} and 2 * len(rows) + opening_records() == len(every_seq())
     assert "no run is called invoice-3" in export("--run", "invoice-3", exit=2)
 
 
@@ -62,7 +62,7 @@ def test_odd_values_survive_and_no_control_code_reaches_a_terminal(ledger):
         echo(value)
     for format in "jsonl", "csv":
         assert export("--payloads", "--format", format).replace("\n", "").isprintable()
-    results = [row["result"] for row in lines(export("--payloads"))[1:]]
+    results = [row["result"] for row in lines(export("--payloads"))[opening_records() :]]
     assert results == [json.loads(result) for result in column("select result from steps order by seq")]
     assert results[0] == text
 
@@ -76,13 +76,13 @@ def test_a_spreadsheet_neither_runs_nor_converts_a_cell(ledger):
             pass
     export("-o", "Runs.CSV")
     assert Path("Runs.CSV").read_bytes().startswith(b"\xef\xbb\xbfseq,at,")
-    assert [row["run_id"] for row in sheet("Runs.CSV")[1:]] == [f"'{name}" for name in risky] + plain
+    assert [row["run_id"] for row in sheet("Runs.CSV")[opening_records() :]] == [f"'{name}" for name in risky] + plain
 
 
 def test_a_cell_too_long_for_excel_is_cut(ledger):
     echo(["\N{ROCKET}" * 1000] * 20)
     export("--payloads", "-o", "long.csv")
-    cell = sheet("long.csv")[1]["result"]
+    cell = sheet("long.csv")[-1]["result"]
     assert cell.endswith("[cut]") and 60_000 < len(cell.encode("utf-16-le")) < 2 * 32_767
 
 
@@ -133,7 +133,7 @@ def test_following_picks_up_new_records_and_resumes_after_a_stop(sidecar):
         )
         follower.terminate()
         finish(follower)
-    assert seqs("out.jsonl") == [0, 1, 2, 3, 4]
+    assert seqs("out.jsonl") == [*range(opening_records() + 4)]
 
 
 def test_a_cursor_fits_one_ledger_and_one_export(ledger):

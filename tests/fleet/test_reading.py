@@ -76,6 +76,7 @@ SAME = [
     "julianday('2000-01-02T00:00:00.000000Z') as b from runs",
     "select x'00ff' as data, 1 as a, 2 as a, 1 + 1, 7 / 2, 'it''s 100%' like '%\"%', null",
     "with recursive n (i) as (values (1) union all select i + 1 from n where i < 2000) select i from n",
+    "select json_valid(args) a, json_valid('{') b, json_valid(error) c from actions where json_valid(result)",
     "select name, error, basis from steps where run_id = 'march' order by started_at; -- done",
 ]
 WITH_VALUES = [

@@ -39,11 +39,11 @@ def test_the_example_is_refused_then_pays_what_is_left_and_keeps_out_of_home(tmp
         "agent clerk ok",
         "decision scripted ok",
         "tool_call get_budget ok scripted",
-        "decision scripted ok scripted, get_budget",
+        "decision scripted ok get_budget, scripted",
         "tool_call pay refused get_budget (budget/ops), scripted",
-        "decision scripted ok scripted, pay",
+        "decision scripted ok pay, scripted",
         "tool_call pay ok get_budget (budget/ops), scripted",
-        "decision scripted ok scripted, pay",
+        "decision scripted ok pay, scripted",
     ]
     assert list(home.iterdir()) == []
 

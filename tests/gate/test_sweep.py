@@ -251,6 +251,7 @@ def test_replay_judges_and_acts_on_nothing(payments, funds):
         audit.replay(paid, live_state={"budget/ops": {}})
 
 
+@pytest.mark.slow
 def test_after_any_history_a_sweep_ends_the_overspend_and_a_second_does_nothing(ledger):
     books, teams = Books(watch="1h"), iter(range(10**6))
     amounts = st.integers(1, 2500)

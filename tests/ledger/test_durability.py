@@ -48,6 +48,7 @@ def test_an_uncaught_exception_ends_the_program_and_is_recorded(either):
     ]
 
 
+@pytest.mark.sqlite_only
 def test_killing_the_sidecar_again_and_again_loses_and_repeats_nothing(sidecar):
     for n in range(4000):
         echo(n)
@@ -215,6 +216,7 @@ def test_a_write_failure_after_the_action_causes_no_second_run(sidecar):
     assert send() == "sent" and runs == [1] and statuses() == ["committed"]
 
 
+@pytest.mark.sqlite_only
 def test_an_outcome_that_can_be_written_nowhere_is_in_doubt_and_never_run_again(sidecar):
     code = """
     import resource, sqlite3

@@ -87,6 +87,7 @@ def test_the_sidecar_answers_every_frame_and_keeps_serving(sidecar):
     pay = audit.gate(policy=allow, key="pay/{invoice}")(lambda invoice: paid.append(invoice))
     pay("before")
     pid, chance, outcomes = client().status().pid, random.Random(5), set()
+    store = str(client().directory.store or "") or None
     if hasattr(resource, "prlimit"):
         for name, most in CAPS.items():
             resource.prlimit(pid, name, (most, most))
@@ -94,7 +95,7 @@ def test_the_sidecar_answers_every_frame_and_keeps_serving(sidecar):
         connection.settimeout(30)
         for _ in range(ROUNDS // 16):
             for ask in good_requests():
-                good = encode({"version": 1, "operation": ask, "expires": None})
+                good = encode({"version": 1, "operation": ask, "expires": None, "store": store})
                 for data in mutations.of(good, chance, 2, extremes=False):
                     connection.sendall(transport.framed(data))
                     reply = protocol.decode_reply(transport.receive(connection, bytearray()))

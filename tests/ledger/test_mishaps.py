@@ -12,6 +12,7 @@ import pytest
 import auditable_sdk as audit
 from auditable_ledger import launch, protocol, transport
 from auditable_ledger.server import Server
+from commands_in_process import run
 from support import (
     allow,
     cli,
@@ -21,6 +22,7 @@ from support import (
     database,
     echo,
     is_alive,
+    opening_records,
     python,
     statuses,
     stop_ledger,
@@ -33,6 +35,7 @@ book = audit.gate(policy=lambda state, action: (True, ""), writes=["seat"], leas
 """
 
 
+@pytest.mark.sqlite_only
 def test_an_agent_follows_its_directory_being_archived(sidecar, tmp_path):
     hold = audit.gate(policy=allow, writes=["seat"])(lambda work: work())
     echo(0), hold(int)
@@ -67,6 +70,7 @@ def test_a_sidecar_does_not_bring_a_deleted_ledger_back(sidecar):
     assert not sidecar.dir.exists()
 
 
+@pytest.mark.sqlite_only
 def test_a_deleted_wal_is_noticed_before_the_next_commit(sidecar, payments, funds):
     payments.pay("ops", "1", Decimal(1))
     for suffix in "wal", "shm":
@@ -75,6 +79,7 @@ def test_a_deleted_wal_is_noticed_before_the_next_commit(sidecar, payments, fund
     assert statuses() == ["committed"] * 2 and verified().records == 5
 
 
+@pytest.mark.sqlite_only
 def test_keys_with_no_history_are_a_loss_and_not_a_fresh_start(ledger, payments, funds):
     payments.pay("ops", "1", Decimal(1))
     stop_ledger()
@@ -82,10 +87,11 @@ def test_keys_with_no_history_are_a_loss_and_not_a_fresh_start(ledger, payments,
         (ledger.dir / name).unlink()
     with pytest.raises(audit.LedgerUnavailable, match="ledger recover"):
         payments.pay("ops", "1", Decimal(1))
-    cli("ledger", "recover")
+    run("ledger", "recover")
     assert len(verified().gaps) == 1 and funds.paid() == ["1"]
 
 
+@pytest.mark.sqlite_only
 def test_a_first_start_that_died_before_saving_its_key_starts_again(ledger):
     python("audit.tool(lambda: 1)(); die_at('ledger.before_commit'); audit.flush()", exit=-signal.SIGKILL)
     (ledger.dir / "signing.key").unlink()
@@ -94,7 +100,7 @@ def test_a_first_start_that_died_before_saving_its_key_starts_again(ledger):
 
 @pytest.fixture
 def lagging_checkpoint(ledger, payments):
-    """A stopped ledger of five records, whose checkpoint file covers three."""
+    """A stopped ledger of two payments, whose checkpoint file covers the first."""
     payments.pay("ops", "1", Decimal(1))
     earlier = (ledger.dir / "checkpoint").read_text()
     payments.pay("ops", "2", Decimal(1))
@@ -104,14 +110,14 @@ def lagging_checkpoint(ledger, payments):
 
 def test_recover_counts_what_the_databases_own_checkpoint_covered(ledger, lagging_checkpoint):
     with database(ledger) as db:
-        db.execute("delete from records where seq >= 3")
-    cli("ledger", "recover")
+        db.execute("delete from records where seq >= ?", [opening_records() + 2])
+    run("ledger", "recover")
     assert verified().gaps[0]["records"] == 2
 
 
 def test_a_lagging_checkpoint_file_catches_up_before_anything_is_acknowledged(ledger, lagging_checkpoint):
     audit.flush()
-    assert (ledger.dir / "checkpoint").read_text().split("\n")[1] == "5"
+    assert (ledger.dir / "checkpoint").read_text().split("\n")[1] == str(opening_records() + 4)
 
 
 @pytest.mark.parametrize("script", ["drop table tree", "create unique index mine on records (kind, seq)"])
@@ -121,9 +127,9 @@ def test_recover_mends_a_schema_that_stops_the_writer(ledger, script):
     stop_ledger()
     with database(ledger) as db:
         db.execute(script)
-    assert "ledger recover" in cli("verify", exit=1)
-    cli("ledger", "recover")
-    assert verified().records == 42
+    assert "ledger recover" in run("verify", exit=1)
+    run("ledger", "recover")
+    assert verified().records >= opening_records() + 41 and column("select count(*) from steps") == [40]
 
 
 def test_a_key_that_was_used_twice_through_an_edited_table_can_still_be_recovered_from(ledger, payments):
@@ -131,12 +137,13 @@ def test_a_key_that_was_used_twice_through_an_edited_table_can_still_be_recovere
     with database(ledger) as db:
         db.execute("delete from actions")
     payments.pay("ops", "1", Decimal(1))
-    assert "derived table actions" in cli("verify", exit=1)
-    cli("ledger", "recover")
+    assert "derived table actions" in run("verify", exit=1)
+    run("ledger", "recover")
     assert statuses() == ["committed"] * 2 and verified().gaps == []
 
 
 @pytest.mark.parametrize("how", ["--as-is", "without the key"])
+@pytest.mark.sqlite_only
 def test_a_copy_can_be_verified_without_adding_to_it(sidecar, tmp_path, how):
     echo(0)
     stop_ledger()
@@ -152,12 +159,12 @@ def test_several_checkpoints_in_one_file_or_the_json_form_are_all_checked(ledger
     notes = []
     for n in range(2):
         echo(n)
-        notes.append(cli("checkpoint"))
-    for text in "".join(notes), cli("checkpoint", "--json"):
+        notes.append(run("checkpoint"))
+    for text in "".join(notes), run("checkpoint", "--json"):
         (tmp_path / "kept").write_text(text)
-        cli("verify", "--checkpoint", "kept")
-    (tmp_path / "kept").write_text(notes[0].replace("\n2\n", "\n1\n") + notes[1])
-    assert "checkpoint 1 of those" in cli("verify", "--checkpoint", "kept", exit=1)
+        run("verify", "--checkpoint", "kept")
+    (tmp_path / "kept").write_text(notes[0].replace(f"\n{opening_records() + 1}\n", "\n1\n") + notes[1])
+    assert "checkpoint 1 of those" in run("verify", "--checkpoint", "kept", exit=1)
 
 
 def test_an_unrelated_file_called_checkpoint_is_no_ledger(ledger, tmp_path):

@@ -16,6 +16,7 @@ from support import ROOT, cli_json, statuses, verified
 KEY = "auditable/bf30878f8f93c5f9+a206e69d+AaDf8jI/cou4NWUxkuCZtE9e/4uOtp0+jQDo25w13JtA"
 
 
+@pytest.mark.sqlite_only
 def test_format_1(ledger, payments, funds):
     shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", ledger.dir)
     assert cli_json("verify", "--key", KEY)["records"] == 25
@@ -42,6 +43,7 @@ def test_format_1(ledger, payments, funds):
 FIRST_OF_2 = "auditable/a8b626f95fcebdd6+448d8f4e+AZivz8D6dsEI6WprBXos6ckAQuTTj7E/8XDUAN/O3JJY"
 
 
+@pytest.mark.sqlite_only
 def test_format_2_with_a_rotation_and_erasures(ledger, payments, funds):
     shutil.copytree(ROOT / "tests" / "fixtures" / "format-2", ledger.dir)
     held = "--key", FIRST_OF_2, "--checkpoint", ledger.dir / "earlier.checkpoint"

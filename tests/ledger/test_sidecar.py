@@ -47,6 +47,7 @@ def sidecars_of(directory):
     return found
 
 
+@pytest.mark.sqlite_only
 def test_the_first_record_starts_a_private_separate_process(sidecar):
     assert not sidecar.dir.exists()
     echo(1)
@@ -57,6 +58,7 @@ def test_the_first_record_starts_a_private_separate_process(sidecar):
     assert [path.name for path in sidecar.dir.rglob("*") if path.stat().st_mode & 0o077] == []
 
 
+@pytest.mark.sqlite_only
 def test_records_reach_the_database_with_no_flush(sidecar):
     python("audit.tool(lambda: 1)(); os._exit(0)")
 
@@ -142,6 +144,7 @@ os.environ["PYTHONPATH"] = os.getcwd()
 
 
 @linux
+@pytest.mark.sqlite_only
 def test_eight_processes_create_one_ledger_while_a_reader_verifies(sidecar):
     code = """
     work = audit.tool(lambda who, n: n)

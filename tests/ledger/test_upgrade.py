@@ -28,6 +28,7 @@ def version(ledger):
         return db.execute("pragma user_version").fetchone()[0]
 
 
+@pytest.mark.sqlite_only
 def test_an_old_ledger_reads_and_verifies_untouched_and_a_writer_upgrades_it(old):
     before = (old.dir / "ledger.db").read_bytes()
     rows = audit.query("select * from dependencies")
@@ -38,6 +39,7 @@ def test_an_old_ledger_reads_and_verifies_untouched_and_a_writer_upgrades_it(old
     assert version(old) == schema.VERSION
 
 
+@pytest.mark.sqlite_only
 def test_a_kill_in_mid_upgrade_leaves_the_old_schema_whole(old):
     python("die_at('ledger.before_upgrade_commit'); audit.flush()", exit=-signal.SIGKILL)
     assert verify(client().directory).records == 25 and version(old) == 1
@@ -45,6 +47,7 @@ def test_a_kill_in_mid_upgrade_leaves_the_old_schema_whole(old):
 
 
 @pytest.mark.parametrize("view", schema.VIEWS)
+@pytest.mark.sqlite_only
 def test_a_tampered_view_fails_before_and_after_the_upgrade(old, view):
     with database(old) as db:
         db.executescript(f"drop view {view}; create view {view} as select 1")
@@ -55,6 +58,7 @@ def test_a_tampered_view_fails_before_and_after_the_upgrade(old, view):
     assert verified().records == 26
 
 
+@pytest.mark.sqlite_only
 def test_a_table_that_gained_a_column_is_built_again(old, monkeypatch):
     with database(old) as db:
         db.execute("alter table reviews drop column note")

@@ -71,6 +71,7 @@ def test_a_read_only_disk(sidecar, small_disk, payments, funds):
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="limits another process, as only Linux can")
+@pytest.mark.sqlite_only
 def test_a_sidecar_whose_writes_fail(sidecar, payments, funds):
     payments.pay("ops", "1", Decimal(1))
     pid = client().status().pid
@@ -83,6 +84,7 @@ def test_a_sidecar_whose_writes_fail(sidecar, payments, funds):
 
 
 @pytest.mark.parametrize("start", [0, 4096])
+@pytest.mark.sqlite_only
 def test_a_corrupt_database(sidecar, payments, funds, start):
     payments.pay("ops", "1", Decimal(1))
     stop_ledger()

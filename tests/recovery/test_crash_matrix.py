@@ -32,9 +32,10 @@ faults.handler = strike
 pids["agent"], pids["sidecar"] = map(int, input().split())
 """
 SERVE = """
-from auditable_ledger.directory import Directory
+from auditable_ledger.fleet_directory import located
 from auditable_ledger.server import Server
-Server(Directory(os.environ["AUDITABLE_DIR"]), mode="sidecar", idle_timeout=None).serve(lambda: print(flush=True))
+directory = located(os.environ["AUDITABLE_DIR"], os.environ["AUDITABLE_STORE"])
+Server(directory, mode="sidecar", idle_timeout=None).serve(lambda: print(flush=True))
 """
 
 

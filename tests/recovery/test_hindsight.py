@@ -3,6 +3,7 @@ from decimal import Decimal
 import pytest
 
 import auditable_sdk as audit
+import commands_in_process as commands
 from support import EXAMPLES, allow, cli, cli_json, verified
 
 
@@ -44,12 +45,12 @@ def week(ledger):
 
 
 def blamed(*args):
-    return [(row["run_id"], row["name"]) for row in cli_json("blame", *args)]
+    return [(row["run_id"], row["name"]) for row in commands.run_json("blame", *args)]
 
 
 def test_blame_follows_a_resource_across_runs_and_through_writes(week):
     window = "--since", week["tuesday"], "--until", week["wednesday"]
-    found = cli_json("blame", "price/tea", *window)
+    found = commands.run_json("blame", "price/tea", *window)
     assert [(row["run_id"], row["name"], row["hops"]) for row in found] == [
         ("tuesday-pricing", "make_quote", 1),
         ("tuesday-pricing", "get_price", 0),
@@ -57,7 +58,7 @@ def test_blame_follows_a_resource_across_runs_and_through_writes(week):
         ("tuesday-sales", "order", 2),
     ]
     assert (found[-1]["key"], found[-1]["status"], found[-1]["cost"]) == ("order/tuesday", "committed", 20)
-    assert "Steps: 4. Runs: 2. Actions: 1, of which committed: 1." in cli("blame", "price/tea", *window)
+    assert "Steps: 4. Runs: 2. Actions: 1, of which committed: 1." in commands.run("blame", "price/tea", *window)
     assert ("tuesday-pricing", "chat") in blamed("price/tea", "--inferred", *window)
     assert len(blamed("price/*")) == 12 and len(blamed("price/tea", "--since", "36h")) == 4
 
@@ -65,7 +66,7 @@ def test_blame_follows_a_resource_across_runs_and_through_writes(week):
 def test_blame_matches_names_exactly_and_refuses_a_time_it_cannot_read(week):
     assert blamed("price/t%") == blamed("price/te") == blamed("price/tea", "--since", "2999-01-01") == []
     for time in "tuesday", "2026", "01/02/2026":
-        assert "is no time" in cli("blame", "price/tea", "--since", time, exit=2)
+        assert "is no time" in commands.run("blame", "price/tea", "--since", time, exit=2)
 
 
 def test_blame_follows_a_snapshot_a_decision_and_a_reversal(payments, funds, ledger):
@@ -100,6 +101,7 @@ def broken(state, action):
 """
 
 
+@pytest.mark.slow
 def test_backtest_lists_the_verdicts_that_would_change_from_recorded_states(payments, funds, tmp_path):
     (tmp_path / "policies.py").write_text(POLICIES)
     with audit.run():

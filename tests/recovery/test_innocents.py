@@ -8,7 +8,8 @@ import pytest
 
 import auditable_sdk as audit
 import bank
-from support import all_bytes, allow, cli_json, column, needs_approval, open_reviews, statuses, stop_ledger
+import commands_in_process as commands
+from support import all_bytes, allow, column, needs_approval, open_reviews, statuses, stop_ledger
 
 
 @pytest.fixture
@@ -235,7 +236,7 @@ def test_blame_is_not_cut_short_by_a_write_that_failed(ledger):
     audit.tool(reads=["feed"], writes=["quote"])(lambda: None)()
     pytest.raises(ZeroDivisionError, audit.tool(writes=["quote"])(lambda: 1 / 0))
     audit.tool(reads=["quote"], name="buy")(lambda: None)()
-    assert cli_json("blame", "feed")[-1]["name"] == "buy"
+    assert commands.run_json("blame", "feed")[-1]["name"] == "buy"
 
 
 @pytest.mark.parametrize("fate", ["deleted", "refunded"])

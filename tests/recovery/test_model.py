@@ -75,6 +75,7 @@ def killed_at(point, work):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.slow
 def test_the_gate_does_what_the_model_does(sidecar, payments):
     teams, seen = itertools.count(), collections.Counter()
     where = {"reads": {"budget": "budget/{team}"}, "writes": ["budget/{team}"]}

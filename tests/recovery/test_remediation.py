@@ -6,21 +6,25 @@ from decimal import Decimal
 import pytest
 
 import auditable_sdk as audit
-from support import allow, cli, cli_json, client, column, deny, open_reviews, statuses, verified
+import commands_in_process as commands
+from support import allow, client, column, deny, open_reviews, statuses, verified
 
 
 def test_a_quarantine_holds_the_gates_that_read_it_until_its_release(payments, funds):
     done = payments.pay("ops", "0", Decimal(1))
     funds.cut(-100, "dev")
-    assert cli_json("quarantine", "budget/ops", "--by", "dana", "--note", "bad import")[0]["resource"] == "budget/ops"
+    assert (
+        commands.run_json("quarantine", "budget/ops", "--by", "dana", "--note", "bad import")[0]["resource"]
+        == "budget/ops"
+    )
     for _ in range(3):
         with pytest.raises(audit.ReviewRequired, match=r"budget/ops was quarantined by dana \(bad import\)"):
             payments.pay("ops", "1", Decimal(1))
     payments.pay("dev", "2", Decimal(1))
     assert payments.pay("ops", "0", Decimal(1)) == done and len(open_reviews()) == 1
 
-    assert "These are: budget/ops" in cli("quarantine", "budget/opps", "--release", exit=2)
-    assert "Nothing is quarantined" in cli("quarantine", "budget/ops", "--release")
+    assert "These are: budget/ops" in commands.run("quarantine", "budget/opps", "--release", exit=2)
+    assert "Nothing is quarantined" in commands.run("quarantine", "budget/ops", "--release")
     payments.pay("ops", "1", Decimal(1))
     assert funds.paid() == ["0", "2", "1"] and open_reviews() == [] and statuses() == ["committed"] * 3
     assert verified().gaps == []

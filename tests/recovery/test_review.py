@@ -5,6 +5,7 @@ from decimal import Decimal
 import pytest
 
 import auditable_sdk as audit
+import commands_in_process as commands
 from support import (
     EXAMPLES,
     allow,
@@ -276,8 +277,8 @@ def test_a_reviewer_sees_arguments_snapshot_live_state_and_the_difference(paymen
     recorded = cli("review", "list")
     assert "last recorded" in recorded and "is 2900.00" in recorded and "review list MODULE" in recorded
 
-    cli("review", "approve", caught.value.action_id, "--by", "erin")
-    assert "no open review" in cli("review", "reject", caught.value.action_id, exit=2)
+    commands.run("review", "approve", caught.value.action_id, "--by", "erin")
+    assert "no open review" in commands.run("review", "reject", caught.value.action_id, exit=2)
     assert "No review is open" in cli("review", "list")
     assert cli_json("sweep", EXAMPLES / "payments.py", "--run-approved")[0]["status"] == "committed"
     assert funds.paid() == ["1"]
@@ -285,11 +286,11 @@ def test_a_reviewer_sees_arguments_snapshot_live_state_and_the_difference(paymen
 
 def test_the_command_rejects_and_resolves(reviewed, funds):
     assert cli_json("review", "list")[0]["latest"] == {"budget/ops": {"remaining": "-2000.00"}}
-    cli("review", "reject", reviewed[1], "--by", "erin", "--note", "too much")
+    commands.run("review", "reject", reviewed[1], "--by", "erin", "--note", "too much")
     python("import payments; die_at('compensate.after_effect'); audit.sweep()", exit=-9)
     audit.sweep()
     assert cli_json("review", "list")[-1]["answers"] == ["resolve"]
-    assert "--happened or" in cli("review", "resolve", reviewed[1], exit=2)
-    assert "not JSON" in cli("review", "resolve", reviewed[1], "--happened", "--result", "sent", exit=2)
-    cli("review", "resolve", reviewed[1], "--happened", "--result", '"sent"')
+    assert "--happened or" in commands.run("review", "resolve", reviewed[1], exit=2)
+    assert "not JSON" in commands.run("review", "resolve", reviewed[1], "--happened", "--result", "sent", exit=2)
+    commands.run("review", "resolve", reviewed[1], "--happened", "--result", '"sent"')
     assert statuses() == ["committed", "compensated"] and funds.refunded() == ["2"]

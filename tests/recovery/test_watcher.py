@@ -71,9 +71,10 @@ def test_it_survives_a_ledger_that_refuses(watch, sidecar, payments, funds):
     payments.pay("ops", "1", Decimal(2000))
     cli("ledger", "stop")
     key = (sidecar.dir / "signing.key").rename(sidecar.dir / "aside")
+    (sidecar.dir / "signing.key").write_text("not a key")  # a fleet's host would replace one that is missing
     funds.cut(2000)
     watcher = watch()
-    assert "signing.key is missing" in watcher.stderr.readline()
+    assert "signing.key" in watcher.stderr.readline()
     key.rename(sidecar.dir / "signing.key")
     assert json.loads(watcher.stdout.readline())["status"] == "compensated"
 

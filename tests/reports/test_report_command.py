@@ -1,6 +1,7 @@
 """`auditable report`: which run, which format, and what it says of the ledger's integrity."""
 
 import json
+import os
 import shutil
 from decimal import Decimal
 from pathlib import Path
@@ -71,7 +72,7 @@ def test_bad_input_names_its_cause(paid, ledger, tmp_path):
     assert "disagree" in run("report", "--format", "html", "--json", exit=2)
     assert "no directory" in run("report", "-o", "none/r.md", exit=2)
     assert "inside the ledger" in run("report", "-o", ledger.dir / "ledger.db", "--format", "html", exit=2)
-    assert "no ledger" in cli("--dir", tmp_path / "none", "report", exit=2)
+    assert "no ledger" in cli("--dir", tmp_path / "none", "report", exit=2, env=os.environ | {"AUDITABLE_STORE": ""})
 
 
 def test_a_large_ledger_has_only_the_run_checked_and_the_report_says_so(paid, monkeypatch):
@@ -108,6 +109,7 @@ def test_a_ledger_edited_past_reading_gives_an_error_and_no_traceback(paid, ledg
     assert "Verification failed" in run("report", exit=1)
 
 
+@pytest.mark.sqlite_only
 def test_every_run_of_the_first_format_has_a_report(ledger):
     shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", ledger.dir)
     reports = [run_json("report", name) for name in column("select run_id from runs")]

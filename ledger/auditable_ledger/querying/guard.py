@@ -33,7 +33,7 @@ _FUNCTIONS = frozenset(
         bool char float4 float8 int2 int4 int8 interval name numeric text time timestamp timestamptz varchar
         array_append array_cat array_length array_position array_remove array_to_string cardinality
         generate_series unnest array_to_json row_to_json to_json to_jsonb
-        json_extract json_item json_untyped json_members json_number json_min json_max json_readable""",
+        json_extract json_item json_untyped json_members json_number json_min json_max json_readable json_valid""",
     )
 ) | {
     f"{family}_{name}"

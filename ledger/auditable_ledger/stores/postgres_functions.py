@@ -37,6 +37,12 @@ def _define_json() -> None:
         END IF;
         RETURN ARRAY(SELECT coalesce(m[1], m[2], m[3]) FROM regexp_matches($1, '{_PATH_STEP}', 'g') AS m);
     END $body$"""
+    _ROUTINES["json_valid(text)"] = """CREATE FUNCTION json_valid(text) RETURNS boolean
+    LANGUAGE plpgsql STRICT IMMUTABLE AS $body$ BEGIN
+        RETURN $1::json IS NOT NULL;
+    EXCEPTION WHEN invalid_text_representation THEN
+        RETURN false;
+    END $body$"""
     # PostgreSQL cannot read \u0000. An escaped backslash is put aside first, as a byte that no JSON text has.
     readable = r"replace(replace(replace($1, '\\', chr(1)), '\u0000', '\u2400'), chr(1), '\\')::json"
     _function("json_readable(text)", "json", readable)
