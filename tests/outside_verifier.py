@@ -23,6 +23,29 @@ def signed_text(note, verifier_key):
     return text + "\n"
 
 
+def fleet_keys(bodies, keys):
+    """For each key that joined, the record at which it did; and for each that was revoked, likewise."""
+    own, retired = keys[-1][1], {key for _, key in keys[:-1]}
+    joined, revoked, admitted, is_open = {}, {}, set(), False
+    for number, body in enumerate(body for body in bodies if body["kind"] == "fleet"):
+        event, key, by = (body["facts"][name] for name in ("event", "verifier_key", "by"))
+        statement = f"auditable fleet {event}\n{key} {body['prev_digest']}\n"
+        assert signed_text(body["facts"]["endorsement"], by) == statement and body["seq"] > keys[-1][0]
+        assert key.split("+")[0] == own.split("+")[0] and by not in revoked
+        if event == "join":
+            assert by == key and key not in {*joined, *retired} and (is_open or key in {*admitted, own})
+            joined[key] = body["seq"]
+            continue
+        assert by in {*joined, own} and event in ("open", "close", "admit", "revoke", "recover")
+        assert event != "open" or number == 0
+        is_open = event == "open" or (is_open and event != "close")
+        if event == "admit":
+            admitted.add(key)
+        if event == "revoke":
+            revoked.setdefault(key, body["seq"])
+    return joined, revoked
+
+
 def open_checkpoint(note, bodies, pinned):
     assert bodies[0]["seq"] == 0
     keys = [(-1, bodies[0]["facts"]["verifier_key"])]
@@ -31,10 +54,14 @@ def open_checkpoint(note, bodies, pinned):
             new = body["facts"]["verifier_key"]
             assert signed_text(body["facts"]["endorsement"], keys[-1][1]) == f"auditable key rotation\n{new}\n"
             keys.append((body["seq"], new))
-    assert pinned in [key for _, key in keys]
+    joined, revoked = fleet_keys(bodies, keys)
+    assert pinned in [*(key for _, key in keys), *joined]
     origin, size, root = note.split("\n")[:3]
-    key = [key for seq, key in keys if seq < int(size)][-1]
-    assert signed_text(note, key) and origin == key.split("+")[0]
+    named = [[key for seq, key in keys if seq < int(size)][-1], *(key for key in joined if joined[key] < int(size))]
+    in_force = [key for key in named if int(size) <= revoked.get(key, int(size))]
+    key_ids = [b64decode(line.split(" ")[2])[:4].hex() for line in note.rsplit("\n\n", 1)[1].splitlines()]
+    signers = [key for key in in_force if key.split("+")[1] in key_ids]
+    assert signers and signed_text(note, signers[0]) and origin == signers[0].split("+")[0]
     return int(size), b64decode(root)
 
 
@@ -76,12 +103,21 @@ def check_payloads(bodies, payloads):
             assert any(first <= body["seq"] <= last for first, last in erased)
 
 
-def check_ledger(path, pinned):
+def connect(place):
+    if str(place).startswith("postgresql://"):
+        import psycopg
+
+        return psycopg.connect(place, row_factory=psycopg.rows.dict_row)
+    db = sqlite3.connect(f"file:{place}?mode=ro", uri=True)
+    db.row_factory = sqlite3.Row
+    return db
+
+
+def check_ledger(place, pinned):
     """Returns the number of records."""
-    with closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as db:
-        db.row_factory = sqlite3.Row
+    with closing(connect(place)) as db:
         rows = db.execute("select * from records left join payloads using (seq) order by seq").fetchall()
-        (note,) = db.execute("select note from checkpoint").fetchone()
+        note = db.execute("select note from checkpoint").fetchone()["note"]
     bodies, leaves = [json.loads(row["body"]) for row in rows], [leaf(row["body"]) for row in rows]
     for seq, body in enumerate(bodies):
         assert (body["seq"], body["prev_digest"]) == (seq, leaves[seq - 1].hex() if seq else None)
@@ -99,6 +135,6 @@ def check_bundle(data, pinned):
     assert [body["seq"] for body in bodies] == sorted({body["seq"] for body in bodies})
     for record, body in zip(bundle["records"], bodies, strict=True):
         assert root_from(record["proof"], leaf(record["body"]), body["seq"], size) == root
-        assert body.get("run") == bundle["run"] or body["kind"] in ("ledger", "rotation", "erasure")
+        assert body.get("run") == bundle["run"] or body["kind"] in ("ledger", "rotation", "fleet", "erasure")
     check_payloads(bodies, [record["payload"] for record in bundle["records"]])
     return [body for body in bodies if body.get("run") == bundle["run"]]

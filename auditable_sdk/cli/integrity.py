@@ -149,6 +149,8 @@ def _verify_bundle(file: BinaryIO, pinned: "VerifierKey | None", earlier: list[s
         output.echo(f"It extends your checkpoints, which already covered {verified.witnessed} of these records.")
     if verified.erased:
         output.echo(f"Payloads erased, each by a recorded erasure: {verified.erased}.")
+    if verified.fleet:
+        output.echo("Those are the keys that the bundle shows. Its maker could leave out a host, or a revocation.")
     output.echo("A bundle proves inclusion, not completeness: the run may have records that it leaves out.")
 
 

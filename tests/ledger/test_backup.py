@@ -16,6 +16,14 @@ def pay(payments, invoice):
     return payments.pay("ops", invoice, Decimal(1))
 
 
+def alone():
+    return os.environ | {"AUDITABLE_STORE": ""}
+
+
+def files(path):
+    return b"".join(file.read_bytes() for file in Path(path).iterdir())
+
+
 def test_a_backup_made_while_agents_write_is_whole(sidecar):
     code = """
     import select
@@ -30,15 +38,16 @@ def test_a_backup_made_while_agents_write_is_whole(sidecar):
     echo("before")
     made = run_json("ledger", "backup", "backups/one")
     finish(agent)
-    before = all_bytes(Path("backups/one"))
-    assert cli_json("--dir", "backups/one", "verify", "--key", verified().key)["root"] == made["root"]
-    assert b'"before"' in before and all_bytes(Path("backups/one")) == before
+    before = files("backups/one")
+    assert cli_json("--dir", "backups/one", "verify", "--key", verified().key, env=alone())["root"] == made["root"]
+    assert b'"before"' in before and files("backups/one") == before
     assert run_json("verify", "--checkpoint", "backups/one/checkpoint")["records"] > made["records"]
     assert os.listdir("backups") == ["one"] and not any(p.stat().st_mode & 0o77 for p in Path("backups").rglob("*"))
 
 
 @pytest.mark.parametrize("rotated", [False, True])
 @pytest.mark.parametrize("way", ["command", "command, after a total loss", "directory", "database"])
+@pytest.mark.sqlite_only
 def test_however_a_backup_is_put_back_gates_refuse_until_recover(ledger, payments, funds, way, rotated):
     pay(payments, "early")
     run("ledger", "backup", "copy")
@@ -70,6 +79,7 @@ def test_however_a_backup_is_put_back_gates_refuse_until_recover(ledger, payment
     assert all(run_json("verify", "--key", key)["ok"] for key in keys)
 
 
+@pytest.mark.sqlite_only
 def test_an_old_database_and_checkpoint_are_not_signed_with_a_newer_key(ledger, payments):
     pay(payments, "early")
     run("ledger", "backup", "copy")
@@ -82,6 +92,7 @@ def test_an_old_database_and_checkpoint_are_not_signed_with_a_newer_key(ledger, 
         pay(payments, "late")
 
 
+@pytest.mark.sqlite_only
 def test_the_replaced_database_is_kept_until_an_erasure(ledger):
     echo("Zelda")
     run("ledger", "backup", "copy")
@@ -105,9 +116,10 @@ def test_a_backup_cut_short_leaves_none_and_can_be_run_again(ledger, payments):
     python(code, exit=-signal.SIGKILL)
     assert not Path("copy").exists()
     run("ledger", "backup", "copy")
-    assert "OK" in run("--dir", "copy", "verify")
+    assert "OK" in cli("--dir", "copy", "verify", env=alone())
 
 
+@pytest.mark.sqlite_only
 def test_a_restore_cut_short_refuses_gates_and_can_be_run_again(ledger, payments):
     pay(payments, "early")
     run("ledger", "backup", "copy")
@@ -123,9 +135,12 @@ def test_a_restore_cut_short_refuses_gates_and_can_be_run_again(ledger, payments
 def test_a_backup_with_no_key_verifies_and_signs_nothing(ledger, payments):
     pay(payments, "early")
     assert "lacks the signing key" in run("ledger", "backup", "copy", "--no-key")
-    assert b"PRIVATE KEY" not in all_bytes(Path("copy")) and "This is a backup" in cli("--dir", "copy", "verify")
+    assert b"PRIVATE KEY" not in all_bytes(Path("copy")) and "This is a backup" in cli(
+        "--dir", "copy", "verify", env=alone()
+    )
 
 
+@pytest.mark.sqlite_only
 def test_mistakes_are_refused_and_change_nothing(ledger):
     with throwaway_ledger():
         echo("another's")

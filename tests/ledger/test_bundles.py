@@ -21,7 +21,7 @@ from auditable_ledger.bundle import parsing
 from auditable_sdk import evidence
 from auditable_sdk.testing import throwaway_ledger
 from commands_in_process import run, run_json
-from support import ROOT, cli, column, database, echo, stop_ledger
+from support import ROOT, cli, column, database, echo, fleet_url, stop_ledger, verified
 
 GO_SOURCES = Path("/usr/share/gocode")
 
@@ -115,15 +115,16 @@ def test_a_bundle_cannot_be_trimmed_or_padded_quietly(made):
         return made.json | {"records": [r for r in made.json["records"] if json.loads(r["body"])["kind"] != kind]}
 
     assert "no erasure accounts" in cause(without("erasure"))
-    assert "not signed by the key" in cause(without("rotation"))
+    assert "not signed by the key" in cause(without("fleet" if fleet_url() else "rotation"))
     assert "record 0" in cause(without("ledger")) and "summary" in cause(without("outcome"))
     assert "not of the run" in cause(made.json | {"run": "theirs"})
     assert "repeated" in cause(made.json | {"records": made.json["records"] + made.json["records"][-2:-1]})
     stripped = copy.deepcopy(made.json)
-    stripped["records"][2]["payload"] = None
+    next(record for record in stripped["records"] if record["payload"])["payload"] = None
     assert "no erasure accounts" in cause(stripped)
 
 
+@pytest.mark.sqlite_only
 def test_anothers_bundle_or_a_rewritten_history_fails_against_what_the_reader_holds(made, ledger):
     with throwaway_ledger():
         with audit.run("ours"):
@@ -170,9 +171,11 @@ def test_bad_input_is_named(made, ledger, monkeypatch):
         assert "which no bundle does" in run("verify", "ours.json", exit=2)
         assert "backup instead" in run("bundle", "ours", "-o", "x", exit=1)
     stop_ledger()
-    for args, words in ("'{}'", "record 2"), ("cast(x'ff' as text)", "a payload is not text"):
+    seq = column("select min(seq) from payloads")[0]
+    edits = [("'{}'", f"record {seq}"), ("cast(x'ff' as text)", "a payload is not text")]
+    for args, words in edits[:1] if fleet_url() else edits:
         with database(ledger) as db:
-            db.execute(f"update payloads set args = {args} where seq = 2")
+            db.execute(f"update payloads set args = {args} where seq = {seq}")
         assert f"no bundle was made: {words}" in run("bundle", "ours", "-o", "x", exit=1) and not Path("x").exists()
 
 
@@ -215,6 +218,7 @@ def test_fields_are_counted_wherever_the_file_is_cut_into_pieces(texts, size):
         assert parsing._count_fields(saved.utf8_of(data.decode().encode("utf-16"), 9999), 999) == len(texts)
 
 
+@pytest.mark.sqlite_only
 def test_a_first_format_ledger_gives_a_bundle_untouched(ledger):
     shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", ledger.dir)
     before, name = (ledger.dir / "ledger.db").read_bytes(), column("select run_id from actions")[0]
@@ -226,13 +230,13 @@ def test_a_first_format_ledger_gives_a_bundle_untouched(ledger):
 
 def test_a_verifier_written_from_the_format_page_agrees(made, ledger):
     assert len(outside_verifier.check_bundle(made.data, made.key)) == evidence.verify_bundle(made.data).records
-    assert outside_verifier.check_ledger(ledger.dir / "ledger.db", made.key) == run_json("verify")["records"]
+    assert outside_verifier.check_ledger(fleet_url() or ledger.dir / "ledger.db", made.key) == verified().records
     for old, new in (b"payables", b"payablez"), (b"remark 2", b"remark 3"):
         pytest.raises(AssertionError, outside_verifier.check_bundle, made.data.replace(old, new), made.key)
     stop_ledger()
     with database(ledger) as db:
-        db.execute("delete from payloads where seq = 2")
-    pytest.raises(AssertionError, outside_verifier.check_ledger, ledger.dir / "ledger.db", made.key)
+        db.execute("delete from payloads where seq = (select min(seq) from payloads)")
+    pytest.raises(AssertionError, outside_verifier.check_ledger, fleet_url() or ledger.dir / "ledger.db", made.key)
 
 
 def test_pymerkle_has_our_roots_and_accepts_our_proofs(made):
@@ -256,6 +260,7 @@ def test_pymerkle_has_our_roots_and_accepts_our_proofs(made):
     not (os.environ.get("CI") or (shutil.which("go") and (GO_SOURCES / "src/golang.org/x/mod").is_dir())),
     reason="needs Debian's golang-go and golang-golang-x-mod-dev",
 )
+@pytest.mark.sqlite_only
 def test_gos_note_and_tlog_accept_our_signatures_and_proofs(made, tmp_path):
     environment = os.environ | {"GO111MODULE": "off", "GOPATH": str(GO_SOURCES), "GOCACHE": str(tmp_path / "cache")}
     subprocess.run(

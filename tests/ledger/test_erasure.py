@@ -28,6 +28,7 @@ from support import (
     database,
     echo,
     finish,
+    fleet_url,
     kill_sidecar,
     needs_approval,
     open_reviews,
@@ -68,7 +69,7 @@ def make_shop():
 
 
 @pytest.fixture
-def shop(request):
+def shop(request, store):
     if "either" not in request.fixturenames and "sidecar" not in request.fixturenames:
         request.getfixturevalue("ledger")
     return make_shop()
@@ -85,7 +86,7 @@ def traces(text):
 def holders(text):
     """The names of the steps whose payloads hold the text."""
     return column(
-        "select name from steps where instr(ifnull(args, '') || ifnull(result, '') || ifnull(basis, ''), ?)", text
+        "select name from steps where instr(ifnull(args, '') || ifnull(result, '') || ifnull(basis, ''), ?) > 0", text
     )
 
 
@@ -113,6 +114,7 @@ def test_no_byte_is_left_the_chain_verifies_and_the_key_stays_spent(sidecar, sho
     assert verified().gaps == [] and holders("after") == ["echo"]
 
 
+@pytest.mark.sqlite_only
 def test_text_that_an_old_sqlite_left_in_free_pages_goes_too(ledger, shop):
     shop.serve("Zelda", "one")
     audit.flush()
@@ -123,6 +125,7 @@ def test_text_that_an_old_sqlite_left_in_free_pages_goes_too(ledger, shop):
     assert traces("Zelda") == 0
 
 
+@pytest.mark.sqlite_only
 def test_a_ledger_of_the_first_format_can_be_erased(ledger):
     shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", ledger.dir)
     erase(resource="payment/kept", force=True)
@@ -262,7 +265,8 @@ def test_a_client_cannot_write_the_ledgers_own_records(ledger, kind):
     echo(1)
     pytest.raises(Conflict, client().append, forged())
     client().observe(forged())
-    assert len(verified().gaps) == 1 and column("select kind from records") == ["ledger", "step", "gap"]
+    assert len(verified().gaps) == 1
+    assert column("select kind from records where kind <> 'fleet' order by seq") == ["ledger", "step", "gap"]
 
 
 def test_the_socket_alone_does_not_permit_erasing_or_rotating(ledger):
@@ -281,11 +285,15 @@ def test_an_erasure_cut_short_by_sigkill_finishes_at_the_next_start(ledger, shop
     client().stop()  # this process keeps its spool file, with the text in it
     code = f"from auditable_sdk import evidence; die_at('erase.{point}'); evidence.erase(run='one', by='me')"
     python(code, exit=-signal.SIGKILL)
+    if fleet_url() and point in ("after_plan", "before_commit"):  # other hosts go on, so it has not happened
+        assert holders("Zelda") and not client().directory.erasing.exists()
+        erase(run="one")
     assert holders("Zelda") == []  # a mere read starts a writer
     assert traces("Zelda") == 0 and column("select count(*) from records where kind = 'erasure'") == [1]
     assert verified().gaps == [] and client().directory.segments()
 
 
+@pytest.mark.sqlite_only
 def test_a_reader_that_holds_old_pages_is_reported_and_outlasted(sidecar, shop):
     shop.serve("Zelda", "one")
     audit.flush()

@@ -21,22 +21,24 @@ def sizes():
 
 def test_checkpoints_go_out_when_due_and_at_exit(ledger):
     echo(1)
+    first = verified().records
     assert run_json("ledger", "publish") == {"publishing": False}
     run("ledger", "publish", "--to", "kept", "--every", "1h")
     echo(2), audit.flush()
     time.sleep(0.3)
-    assert sizes() == [2]
+    assert sizes() == [first]
     ledger.clock.advance("61m")
-    wait_until(lambda: run_json("ledger", "status")["published_records"] == 3)
+    wait_until(lambda: run_json("ledger", "status")["published_records"] == first + 1)
     echo(3)
     stop_ledger()
-    assert sizes() == [2, 3, 4] and "that it extends: 3" in run("verify", "--checkpoint", "kept")
+    assert sizes() == [first, first + 1, first + 2] and "that it extends: 3" in run("verify", "--checkpoint", "kept")
     run("ledger", "publish", "--off")
     echo(4)
     stop_ledger()
-    assert sizes() == [2, 3, 4]
+    assert sizes() == [first, first + 1, first + 2]
 
 
+@pytest.mark.sqlite_only
 def test_whoever_starts_the_sidecar_it_publishes_and_so_exposes_a_rewrite(sidecar, tmp_path):
     echo(1)
     run("ledger", "publish", "--command", f"cat >> {tmp_path}/kept.log")
@@ -75,6 +77,7 @@ def test_a_copy_of_a_ledger_does_not_run_its_command(ledger, tmp_path):
 
 def test_a_failing_or_hanging_command_is_reported_and_holds_up_no_gate(ledger, tmp_path, monkeypatch):
     echo(1)
+    first = verified().records
     assert "exited with 3: no route" in run("ledger", "publish", "--command", "echo no route; exit 3", exit=1)
     assert not run_json("ledger", "publish")["publishing"]
     command = f"cd {tmp_path}; while [ -e hang ]; do touch hanging; sleep 0.05; done"
@@ -82,16 +85,19 @@ def test_a_failing_or_hanging_command_is_reported_and_holds_up_no_gate(ledger, t
     Path("hang").touch()
     echo(2)
     wait_until(Path("hanging").exists)
-    assert audit.gate(policy=allow)(lambda: "ran")() == "ran" and run_json("ledger", "status")["published_records"] == 2
+    assert (
+        audit.gate(policy=allow)(lambda: "ran")() == "ran"
+        and run_json("ledger", "status")["published_records"] == first
+    )
     monkeypatch.setattr(publishing, "COMMAND_SECONDS", 0.2)
     Path("hang").unlink()
-    wait_until(lambda: publishing.progress_of(client().directory).size == 5)
+    wait_until(lambda: publishing.progress_of(client().directory).size == first + 3)
     Path("hang").touch()
     echo(3)
     wait_until(lambda: publishing.progress_of(client().directory).error)
     assert "did not end within" in run("ledger", "status", exit=1)
     Path("hang").unlink()
-    wait_until(lambda: publishing.progress_of(client().directory).size == 6)
+    wait_until(lambda: publishing.progress_of(client().directory).size == first + 4)
     run("ledger", "status")
 
 

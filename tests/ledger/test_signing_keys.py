@@ -54,12 +54,14 @@ def test_any_one_key_verifies_all_history_and_old_checkpoints_still_count(either
     kept = [part for number in range(3) for part in ("--checkpoint", f"kept-{number}")]
     for key in keys:
         found = run_json("verify", "--key", key, *kept)
-        assert [*found["earlier_keys"], found["key"]] == keys and len(set(keys)) == 4
+        named = [host["key"] for host in found["fleet"]["hosts"]] if found["fleet"] else found["earlier_keys"]
+        assert [*dict.fromkeys([*named, found["key"]])] == keys and len(set(keys)) == 4
     assert len({key.split("+")[0] for key in keys}) == 1
     stop_ledger()
     assert old not in all_bytes(either.dir)
 
 
+@pytest.mark.sqlite_only
 def test_a_retired_key_can_neither_write_nor_sign_what_came_after(ledger, tmp_path):
     act()
     path = ledger.dir / "signing.key"
@@ -101,6 +103,7 @@ def test_a_rotation_must_be_endorsed_by_the_key_before_it():
     ("point", "rotations"),
     [("rotate.before_key", 0), ("rotate.after_key", 1), ("ledger.before_commit", 1), ("ledger.after_commit", 1)],
 )
+@pytest.mark.sqlite_only
 def test_a_rotation_cut_short_by_sigkill_happened_or_did_not(ledger, point, rotations):
     act()
     key = run("key").strip()
@@ -123,6 +126,7 @@ def test_a_key_put_in_a_new_directory_is_used(ledger, client_first):
     assert act() == "done" and signs(ledger.dir / "signing.key") and verified().gaps == []
 
 
+@pytest.mark.sqlite_only
 def test_a_sidecar_started_without_the_key_makes_way_for_one_that_has_it(sidecar, monkeypatch):
     path = str(new_key("ours.pem"))
     with monkeypatch.context() as patch:
@@ -139,6 +143,7 @@ def test_a_sidecar_started_without_the_key_makes_way_for_one_that_has_it(sidecar
     assert wait_until(acts) == "done" and signs(path)
 
 
+@pytest.mark.sqlite_only
 def test_keys_with_nothing_else_are_a_loss_and_no_fresh_start(ledger):
     act()
     stop_ledger()
@@ -148,6 +153,7 @@ def test_keys_with_nothing_else_are_a_loss_and_no_fresh_start(ledger):
 
 
 @pytest.mark.parametrize("variable", [VARIABLE, FILE_VARIABLE])
+@pytest.mark.sqlite_only
 def test_a_supplied_key_is_never_stored_and_a_lost_or_wrong_one_is_refused(sidecar, monkeypatch, variable):
     def supply(path):
         stop_ledger()
@@ -189,6 +195,7 @@ def test_a_bad_supplied_key_begins_no_ledger_and_is_not_quoted(ledger, monkeypat
     assert act() == "done" and signs("key.pem")
 
 
+@pytest.mark.sqlite_only
 def test_a_supplied_key_rotates_only_to_another_supplied_one(ledger, monkeypatch):
     monkeypatch.setenv(VARIABLE, new_key("first.pem").read_text())
     act()

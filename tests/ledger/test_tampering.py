@@ -1,17 +1,22 @@
+import contextlib
 import json
 import shutil
 from base64 import b64decode
 from decimal import Decimal
 from hashlib import sha256
+from pathlib import Path
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 import auditable_sdk as audit
+from auditable_ledger import chain
 from auditable_ledger.errors import VerificationError
+from auditable_ledger.spool import gap
 from auditable_ledger.stores import schema
 from auditable_ledger.verify import verify
-from support import cli, cli_json, client, database, stop_ledger, verified
+from commands_in_process import run, run_json
+from support import cli, cli_json, client, database, fleet_url, stop_ledger, verified
 
 
 @pytest.fixture
@@ -39,23 +44,36 @@ def ask_a_person(state, action):
     raise audit.ReplayUndecidable("ask")
 
 
-def failure():
+def failure(**options):
     with pytest.raises(VerificationError) as caught:
-        verify(client().directory)
+        verify(client().directory, **options)
     return caught.value
 
 
-def failure_after(ledger, *statements):
-    """Verify a tampered copy, then put the original back."""
-    path = ledger.dir / "ledger.db"
-    original = path.read_bytes()
-    with database(ledger) as db:
-        for statement in statements:
-            statement(db) if callable(statement) else db.execute(statement)
-    try:
-        return failure()
-    finally:
-        path.write_bytes(original)
+def failure_after(ledger, *statements, in_chain=False):
+    """Verify a tampered copy, then put the original back. If it is `in_chain`, the quick check must agree."""
+    with put_back(ledger):
+        with database(ledger) as db:
+            for statement in statements:
+                statement(db) if callable(statement) else db.execute(statement)
+        error = failure()
+        if in_chain:
+            quick = failure(chain_only=True)
+            assert (quick.seq, quick.cause) == (error.seq, error.cause)
+        return error
+
+
+@contextlib.contextmanager
+def put_back(ledger):
+    if fleet_url():
+        with database(ledger) as db:
+            db.execute("create temp table r as table records; create temp table p as table payloads")
+            yield
+            db.execute("truncate records, payloads; insert into records table r; insert into payloads table p")
+    else:
+        original = (ledger.dir / "ledger.db").read_bytes()
+        yield
+        (ledger.dir / "ledger.db").write_bytes(original)
 
 
 def rechain(db):
@@ -99,27 +117,28 @@ def test_no_erasable_text_is_in_a_body(ledger, history):
 
 def test_an_edit_of_any_record_is_named(ledger, history):
     for seq in range(history):
-        error = failure_after(ledger, edit(seq))
+        error = failure_after(ledger, edit(seq), in_chain=True)
         assert error.seq == seq and "edited" in error.cause
 
 
 def test_a_deletion_of_any_record_is_named(ledger, history):
     for seq in range(history):
-        error = failure_after(ledger, f"delete from records where seq = {seq}")
+        error = failure_after(ledger, f"delete from records where seq = {seq}", in_chain=True)
         assert error.seq == seq and "missing" in error.cause
 
 
 def test_a_swap_of_any_neighbours_is_named(ledger, history):
     for seq in range(history - 1):
         moves = (seq, -1), (seq + 1, seq), (-1, seq + 1)
-        error = failure_after(ledger, *(f"update records set seq = {to} where seq = {at}" for at, to in moves))
+        swap = [f"update records set seq = {to} where seq = {at}" for at, to in moves]
+        error = failure_after(ledger, *swap, in_chain=True)
         assert error.seq == seq and "moved" in error.cause
 
 
 def test_any_truncation_is_named(ledger, history):
     for size in range(history):
         error = failure_after(
-            ledger, *(f"delete from {table} where seq >= {size}" for table in ("records", "payloads"))
+            ledger, *(f"delete from {table} where seq >= {size}" for table in ("records", "payloads")), in_chain=True
         )
         assert error.seq == size and "missing" in error.cause
 
@@ -129,44 +148,65 @@ def test_recomputing_one_hash_is_named(ledger, history):
         body = db.execute("select body from records where seq = 5").fetchone()[0]
         db.execute("update records set record_id = ? where seq = 5", [sha256(b"\0" + body.encode()).hexdigest()])
 
-    error = failure_after(ledger, edit(5), rehash)
+    error = failure_after(ledger, edit(5), rehash, in_chain=True)
     assert error.seq == 5 and "rewritten" in error.cause
 
 
 def test_recomputing_every_hash_fails_on_the_signature(ledger, history):
-    for seq in range(history):
+    for seq in range(3 if fleet_url() else 0, history):  # a fleet's first records are signed for by the next
         assert "rewritten" in failure_after(ledger, edit(seq), rechain).cause
-    rename = """update records set body = replace(body, 'get_budget', 'get_bonus') where seq = 5"""
-    assert failure_after(ledger, rename, rechain).seq == 5
+    seq = audit.query("select seq from steps where name = 'get_budget' order by seq")[1]["seq"]
+    rename = f"""update records set body = replace(body, 'get_budget', 'get_bonus') where seq = {seq}"""
+    assert failure_after(ledger, rename, rechain).seq == seq
     assert failure_after(ledger, "delete from payloads where seq = 5", "delete from records where seq = 5", rechain)
 
 
 def test_a_record_added_without_the_key_is_named(ledger, history):
     add = f"insert into records select {history}, record_id, prev_digest, kind, body from records where seq = 1"
-    error = failure_after(ledger, add, rechain)
+    error = failure_after(ledger, add, rechain, in_chain=True)
     assert error.seq == history and "not covered" in error.cause
 
 
 @pytest.mark.parametrize(
     "statement",
     [
-        "update records set kind = 'run' where seq = 3",
+        "update records set kind = 'gap' where seq = 3",
         "update records set prev_digest = record_id where seq = 3",
-        "update records set body = x'ff' where seq = 3",
+        pytest.param("update records set body = x'ff' where seq = 3", marks=pytest.mark.sqlite_only),
         "update payloads set args = replace(args, '100', '1') where seq = 3",
         "update payloads set detail = '{}' where seq = 3",
         "update payloads set states = null where seq = 3",
         "update payloads set result = '' where seq = 3",
-        "update payloads set salt = x'ff' where seq = 3",
-        "update payloads set args = cast(x'ff' as text) where seq = 3",
+        pytest.param("update payloads set salt = x'ff' where seq = 3", marks=pytest.mark.sqlite_only),
+        pytest.param("update payloads set args = cast(x'ff' as text) where seq = 3", marks=pytest.mark.sqlite_only),
         "delete from payloads where seq = 3",
     ],
 )
 def test_columns_and_payloads_beside_the_body_are_covered(ledger, history, statement):
-    assert failure_after(ledger, statement).seq == 3
+    seq = 5 if fleet_url() else 3  # the first intent
+    assert failure_after(ledger, statement.replace("seq = 3", f"seq = {seq}")).seq == seq
+
+
+@pytest.mark.parametrize("batch", [1, 2, 7, 256])
+def test_the_quick_check_agrees_with_the_full_one_and_says_what_it_left_out(ledger, history, monkeypatch, batch):
+    monkeypatch.setattr(chain, "_SKIM_ROWS", batch)
+    Path("kept").write_text(run("checkpoint"))
+    run("key", "--rotate")
+    client().observe(gap("a test"))
+    full, quick = (run_json("verify", "--checkpoint", "kept", *more) for more in ([], ["--chain"]))
+    assert quick == full | {"checked": "chain", "erased": None} and len(quick["gaps"]) == 1
+    stop_ledger()
+    with database(ledger) as db:
+        db.execute("delete from payloads")
+        assert "Payloads and derived tables were not checked" in run("verify", "--chain")
+        db.execute(edit(history - 1))
+        rechain(db)
+    assert not run_json("verify", "--chain", exit=1)["ok"]
+    assert "for a ledger" in run("verify", "kept", "--chain", exit=2)
 
 
 @pytest.mark.parametrize("table", sorted(schema.DERIVED_ORDER.keys() - {"entangled"}))
+@pytest.mark.sqlite_only
 def test_an_edit_of_any_derived_column_fails(ledger, history, table):
     with database(ledger) as db:
         columns = [row[1] for row in db.execute(f"pragma table_info({table})")]
@@ -189,6 +229,7 @@ def test_an_edit_of_any_derived_column_fails(ledger, history, table):
         "insert into payloads values (9999, '', '{}', null, null, null)",
     ],
 )
+@pytest.mark.sqlite_only
 def test_other_meddling_fails_and_recover_repairs_it(ledger, history, payments, funds, script):
     with database(ledger) as db:
         db.executescript(script)
@@ -212,6 +253,7 @@ def test_the_command_names_the_record_and_exits_1(ledger, history):
     assert cli_json("verify", exit=1)["seq"] == 4
 
 
+@pytest.mark.sqlite_only
 def test_a_file_that_is_no_database_fails(ledger, history):
     (ledger.dir / "ledger.db").write_bytes(b"not a database" * 1000)
     assert "cannot be read" in cli("verify", exit=1)
@@ -220,7 +262,7 @@ def test_a_file_that_is_no_database_fails(ledger, history):
 
 def test_the_writer_does_not_sign_over_a_rewrite(ledger, history, payments, funds):
     with database(ledger) as db:
-        db.execute(edit(2))
+        db.execute(edit(4))
         rechain(db)
     with pytest.raises(audit.LedgerUnavailable, match="ledger recover"):
         payments.pay("ops", "z", Decimal(1))
@@ -230,11 +272,13 @@ def test_the_writer_does_not_sign_over_a_rewrite(ledger, history, payments, fund
 def test_truncation_under_a_running_writer_refuses_gates(ledger, history, payments):
     payments.pay("ops", "y", Decimal(1))
     with database(ledger) as db:
-        db.executescript(f"delete from records where seq >= {history}; delete from actions where key = 'pay/y'")
-    with pytest.raises(audit.LedgerUnavailable, match="were signed"):
+        db.execute(f"delete from records where seq >= {history}")
+        db.execute("delete from actions where key = 'pay/y'")
+    with pytest.raises(audit.LedgerUnavailable, match=r"were signed|has seen \d+ signed"):
         payments.pay("ops", "y", Decimal(1))
 
 
+@pytest.mark.sqlite_only
 def test_an_older_copy_refuses_gates_until_recover_records_the_gap(ledger, history, payments, funds, tmp_path):
     shutil.copy(ledger.dir / "ledger.db", tmp_path / "backup.db")
     payments.pay("ops", "late", Decimal(1))
@@ -248,8 +292,8 @@ def test_an_older_copy_refuses_gates_until_recover_records_the_gap(ledger, histo
     assert payments.get_budget("ops") == {"remaining": 2499}
 
     assert "Recorded a gap" in cli("ledger", "recover")
-    (gap,) = verified().gaps
-    assert (gap["seq"], gap["records"], gap["earlier_records_were_signed"]) == (history, 2, True)
+    (lost,) = verified().gaps
+    assert (lost["seq"], lost["records"], lost["earlier_records_were_signed"]) == (history, 2, True)
     assert f"Gap at record {history}" in cli("verify")
     assert audit.query("select result from steps order by started_at desc")[0]["result"] == '{"remaining":"2499.00"}'
     payments.pay("ops", "next", Decimal(1))
@@ -257,6 +301,7 @@ def test_an_older_copy_refuses_gates_until_recover_records_the_gap(ledger, histo
 
 
 @pytest.mark.parametrize("name", ["ledger.db", "checkpoint"])
+@pytest.mark.sqlite_only
 def test_a_deleted_file_is_not_a_fresh_start(ledger, history, payments, name):
     (ledger.dir / name).unlink()
     failure()
@@ -283,6 +328,7 @@ def test_recover_refuses_a_chain_broken_in_the_middle(ledger, history):
 
 @pytest.mark.parametrize("name", ["signing.key", "digest.key"])
 @pytest.mark.parametrize("fate", ["lost", "wrong"])
+@pytest.mark.sqlite_only
 def test_a_lost_or_wrong_key_is_refused(ledger, history, payments, name, fate):
     right = (ledger.dir / name).read_bytes()
     (ledger.dir / name).unlink()
@@ -294,6 +340,7 @@ def test_a_lost_or_wrong_key_is_refused(ledger, history, payments, name, fate):
     assert payments.pay("ops", "a", Decimal(100)) == {"transfer": 2}
 
 
+@pytest.mark.sqlite_only
 def test_a_rewrite_by_the_keys_holder_shows_only_against_a_checkpoint_kept_elsewhere(
     ledger, history, payments, tmp_path
 ):
@@ -314,7 +361,7 @@ def test_a_rewrite_by_the_keys_holder_shows_only_against_a_checkpoint_kept_elsew
 
 def test_a_ledger_from_a_newer_release_is_refused(ledger, history, payments):
     with database(ledger) as db:
-        db.execute("pragma user_version = 99")
+        db.execute("update ledger_state set version = 99" if fleet_url() else "pragma user_version = 99")
     for command in ["verify"], ["runs"]:
         assert "Upgrade auditable-sdk" in cli(*command, exit=1)
     with pytest.raises(audit.LedgerUnavailable, match="Upgrade"):
@@ -330,5 +377,6 @@ def test_a_record_of_a_newer_format_is_named_as_such(ledger, history):
     assert "Upgrade auditable-sdk" in failure_after(ledger, newer).cause
 
 
+@pytest.mark.sqlite_only
 def test_a_ledger_cannot_pass_for_an_older_one_to_escape_checks(ledger, history):
     assert "older schema" in failure_after(ledger, "pragma user_version = 1").cause

@@ -155,7 +155,7 @@ def test_the_matrix_covers_every_fault_point():
     groups = {"gate": ACT, "compensate": COMPENSATE, "ledger": COMMIT, "reconcile": ["before_outcome"]}
     groups |= {  # killed in tests/ledger
         "ledger": [*COMMIT, "before_upgrade_commit"],
-        "erase": ["after_plan", "before_commit", "after_commit", "after_spool", "after_vacuum"],
+        "erase": ["after_copy", "after_plan", "before_commit", "after_commit", "after_spool", "after_vacuum"],
         "rotate": ["before_key", "after_key"],
         "backup": ["before_rename"],
         "restore": ["before_database"],

@@ -39,6 +39,7 @@ def _erase(writer: FleetWriter, ask: Erase, copy: SqliteStore) -> Erased:
         walk.run(store.rows(), copy.append)
         if ask.dry_run:
             return planned(copy, writer.digest_key, ask)[0]
+    faults.point("erase.after_copy")
     with contextlib.ExitStack() as stack:
         _lock(writer, stack)
         if store.own_bodies("erasure", since=walk.frontier.size):
