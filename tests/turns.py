@@ -1,6 +1,7 @@
 """Hosts of a fleet that take turns in the test's own process, which is far quicker than a process for each."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,7 @@ def pay(invoice):
 
 
 def refusal():
-    return str(pytest.raises(audit.LedgerUnavailable, pay, "refused").value)
+    return str(pytest.raises(audit.LedgerUnavailable, pay, os.urandom(4).hex()).value)
 
 
 def replica(url, name="replica"):

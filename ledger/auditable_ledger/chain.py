@@ -2,22 +2,23 @@
 
 import itertools
 import sqlite3
+from binascii import hexlify
 from collections.abc import Callable, Iterable, Sequence
-from hashlib import sha256
+from operator import itemgetter
 from typing import Any
 
 import msgspec
 
 from .errors import VerificationError
-from .merkle import Frontier, Node, leaf_hash
+from .merkle import Frontier, Node, leaf_hash, leaf_hashes
 from .record import FORMAT_VERSION, KEY_KINDS, Detail, Payload, Record, StoredBody, decode_body, decode_detail
 from .stores.base import LOWEST_STORED_LEVEL
 
 _BATCH_BYTES = 2 << 20
-_SKIM_ROWS = 256
+_SKIM_ROWS = 512
 _NO_NODES = 64  # a level that no tree reaches
 _OPENING = b'{"v":1,"seq":%d,"prev_digest":"%b"'
-_FACTS = b'"facts"'  # every gap has them, and every record about keys
+_FACTS = b',"facts":{"'  # every gap has them, and every record about keys
 
 Derive = Callable[[Sequence[Record], Iterable[Node]], None]
 
@@ -103,33 +104,38 @@ class Links:
         while True:
             while stops and stops[-1] <= self.frontier.size:
                 self.roots[stops.pop()] = self.frontier.root()
-            count = min(stops[-1] - self.frontier.size, _SKIM_ROWS) if stops else _SKIM_ROWS
+            # The seqs of a batch have one width, and record 0 is on its own.
+            size = self.frontier.size
+            count = min(_SKIM_ROWS, 10 ** len(str(size)) - size if size else 1, *[stop - size for stop in stops[-1:]])
             if not (batch := [*itertools.islice(rows, count)]):
                 return
             if not self._skimmed(*zip(*batch, strict=True)):
-                for row in batch:
-                    self.frontier.append(self._link(self.frontier.size, *row)[1])
+                for seq, record_id, data in batch:
+                    record_id = record_id and record_id.decode(errors="replace")
+                    self.frontier.append(self._link(self.frontier.size, seq, record_id, data)[1])
 
-    def _skimmed(self, seqs: Sequence[int], ids: Sequence[str], bodies: Sequence[bytes]) -> bool:
+    def _skimmed(self, seqs: Sequence[int], ids: Sequence[bytes], bodies: Sequence[bytes]) -> bool:
         """False, having done nothing, unless all are sound and begin as our writer begins them."""
-        first = self.frontier.size
+        first, count = self.frontier.size, len(seqs)
+        if not self.last_id or seqs[0] != first or seqs[-1] != first + count - 1:
+            return False
         try:
-            leaves = [sha256(b"\x00" + body).digest() for body in bodies]
-            if not self.last_id or seqs[0] != first or seqs[-1] != first + len(seqs) - 1:
-                return False
-            if " ".join(ids) != (digests := b"".join(leaves).hex(" ", 32)):
+            leaves = leaf_hashes(bodies)
+            if b" ".join(ids) != hexlify(b"".join(leaves), b" ", 32):
                 return False
         except TypeError:
             return False
-        previous = f"{self.last_id} {digests}".encode().split()
-        if not all(map(bytes.startswith, bodies, map(_OPENING.__mod__, zip(seqs, previous, strict=False)))):
+        links: list[object] = [self.last_id.encode()] * (2 * count)
+        links[::2], links[3::2] = seqs, ids[:-1]
+        opening = itemgetter(slice(len(_OPENING % (first, ids[0]))))
+        if b"".join(map(opening, bodies)) != _OPENING * count % tuple(links):
             return False
         if _FACTS in b"".join(bodies):
             for seq, data in zip(seqs, bodies, strict=True):
                 if _FACTS in data:
                     self._note(checked_body(data, seq))
         self.frontier.extend(leaves, _NO_NODES)
-        self.last_id = ids[-1]
+        self.last_id = ids[-1].decode()
         return True
 
     def _link(self, expected: int, seq: int, record_id: str, data: bytes) -> tuple[StoredBody, bytes]:

@@ -60,7 +60,8 @@ def test_spooled_records_and_awkward_names_follow_and_an_erasure_takes_the_old_f
         echo("Yusuf"), echo("Zelda"), audit.quarantine("feed", by="dana")
         evidence.erase(text="Yusuf", by="privacy")
         stop_ledger()
-        python("from auditable_ledger.client import Client; Client.wake = id; audit.tool(lambda: 'spooled')()")
+        code = "from auditable_ledger.client import Client; Client.wake = Client.close = lambda _: None"
+        python(f"{code}; audit.tool(lambda: 'spooled')()")
         assert client().directory.segments()
     with host("a", store, AUDITABLE_JOIN="admitted"):
         assert "replaced-databases" in run("ledger", "migrate")

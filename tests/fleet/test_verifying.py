@@ -27,7 +27,7 @@ MEDDLING = {
     "alter view steps rename status to state": "view steps",
     "drop index keys; create index keys on actions (key_digest) where key_digest > 'a'": "index keys",
     "drop index held; create index held on actions (cost)": "index held",
-    "create unique index mine on payloads (salt)": "index mine",
+    "create unique index once on payloads (salt)": "index once",
     "alter table records add constraint picky check (kind <> 'erasure')": "constraint picky",
     f"{NOTHING}; create trigger forget before insert on actions for each row execute function nothing()": "trigger",
     "create rule forget as on update to actions do instead nothing": "rule forget",
@@ -37,7 +37,7 @@ MEDDLING = {
     "create or replace function json_untyped(jsonb) returns json_term immutable return 'x'": "function json_extract",
     "alter function json_steps(text) set work_mem = '1MB'": "function json_extract",
     "create function lower(name) returns text return 'x'": "function lower",
-    "create operator = (leftarg = text, rightarg = text, function = textne)": "operator =",
+    "create operator = (leftarg = text, rightarg = text, function = textne)": "=(text,text)",
 }
 
 

@@ -9,10 +9,12 @@ from ..errors import Unavailable
 from ..keys import DigestKey
 from ..lineage import Lineage
 from ..stores import postgres_schema, schema
-from ..stores.base import Store
+from ..stores.base import Row, Store
 from ..stores.postgres import PostgresStore
 from ..stores.scratch import scratch
 from .identity import HostKey
+
+_BATCH_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
@@ -67,7 +69,21 @@ def load(source: Store, target: PostgresStore, secret: str) -> None:
 def copy_tables(source: Store, target: PostgresStore, tables: Iterable[str]) -> None:
     for table in tables:
         columns = postgres_schema.COLUMNS[table]
-        target.db.copy(table, [*columns.values()], source.scan(f"SELECT {', '.join(columns)} FROM {table}"))
+        for batch in _batches(source.scan(f"SELECT {', '.join(columns)} FROM {table}")):
+            target.db.copy(table, [*columns.values()], batch)
+
+
+def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """The driver buffers all of a COPY that the server has not yet taken, so each is kept small."""
+    batch, weight = [], 0
+    for row in rows:
+        batch.append(row)
+        weight += sum([len(value) if isinstance(value, str) else 8 for value in row])
+        if weight > _BATCH_BYTES:
+            yield batch
+            batch, weight = [], 0
+    if batch:
+        yield batch
 
 
 def replace_tables(source: Store, target: PostgresStore, tables: Iterable[str]) -> None:

@@ -70,6 +70,8 @@ class FleetService(Service[FleetWriter]):
     def _lease(self, ask: protocol.Lease) -> protocol.Taken | None:
         self.release()
         with self._writing(sound=False) as writer:
+            if writer.damage:  # the call would be refused anyway, and its row could outlast this sidecar
+                writer.require_sound()
             return writer.leases.take(ask)
 
     def answer(self, ask: protocol.Operation) -> object:

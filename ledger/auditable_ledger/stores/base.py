@@ -157,7 +157,7 @@ class Store(abc.ABC):
         self.derive(records, nodes)
 
     def bodies(self) -> Iterator[Row]:
-        return self.scan("SELECT seq, record_id, CAST(body AS BLOB) FROM records ORDER BY seq")
+        return self.scan("SELECT seq, CAST(record_id AS BLOB), CAST(body AS BLOB) FROM records ORDER BY seq")
 
     def rows(self, since: int | None = None) -> Iterator[Row]:
         """Each record's five columns, then its payload's five, as stored and in order."""

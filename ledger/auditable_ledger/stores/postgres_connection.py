@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..address import NO_DRIVER, STORE_VARIABLE, Address
@@ -163,7 +163,7 @@ class PostgresConnection:
         finally:
             self.in_transaction = False
 
-    def copy(self, table: str, types: Sequence[str], rows: Iterable[Row]) -> None:
+    def copy(self, table: str, types: Sequence[str], rows: Sequence[Row]) -> None:
         """In a transaction, the server is left to work through the rows until the next statement."""
         self._send()
         with self._talking(), contextlib.ExitStack() as stack:
