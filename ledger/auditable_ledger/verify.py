@@ -98,6 +98,20 @@ def verify(
 
 
 def verify_store(store: Store, outside: dict[str, str], key: VerifierKey | None = None) -> Verified:
+    if isinstance(store, SqliteStore):
+        # SQLite's own decoding is much quicker, but cannot say which record has text that is not UTF-8.
+        lenient, store.db.text_factory = store.db.text_factory, str
+        try:
+            return _verify_all(store, outside, key)
+        except sqlite3.OperationalError as error:
+            if "Could not decode" not in str(error):
+                raise
+        finally:
+            store.db.text_factory = lenient
+    return _verify_all(store, outside, key)
+
+
+def _verify_all(store: Store, outside: dict[str, str], key: VerifierKey | None) -> Verified:
     notes = {_INSIDE: store.note() or "", **outside}
     with scratch() as expected:
         walk = Walk(claimed_size(note) for note in notes.values())

@@ -59,6 +59,7 @@ def test_spooled_records_and_awkward_names_follow_and_an_erasure_takes_the_old_f
             step.reads(long, 1)
         echo("Yusuf"), echo("Zelda"), audit.quarantine("feed", by="dana")
         evidence.erase(text="Yusuf", by="privacy")
+        would = evidence.erase(text="Zelda", resource=long, by="privacy", dry_run=True)
         stop_ledger()
         code = "from auditable_ledger.client import Client; Client.wake = Client.close = lambda _: None"
         python(f"{code}; audit.tool(lambda: 'spooled')()")
@@ -68,7 +69,8 @@ def test_spooled_records_and_awkward_names_follow_and_an_erasure_takes_the_old_f
         assert column("select count(*) from steps where result = '\"spooled\"'") == [1]
         assert column("select resource from quarantines where released_at is null") == ["feed"]
         assert not verified().fleet.was_open and verified().gaps == [] and any(Path("a").glob("replaced-*/*/*"))
-        assert evidence.erase(text="Zelda", run=long, by="privacy").payloads == 2
+        assert evidence.erase(text="Zelda", resource=long, by="privacy", dry_run=True) == would
+        assert evidence.erase(text="Zelda", run=long, by="privacy").runs == 2
         assert b"Zelda" not in all_bytes(Path("a")) and verified()
     with host("a", "sqlite"):
         assert "belongs to a fleet" in refusal() and not Path("a/ledger.db").exists()

@@ -79,7 +79,8 @@ def put_back(ledger):
 def rechain(db):
     previous = None
     for seq, (old_seq, body) in enumerate(db.execute("select seq, body from records order by seq").fetchall()):
-        text = json.dumps(json.loads(body) | {"seq": seq, "prev_digest": previous}, separators=(",", ":"))
+        fields = json.loads(body) | {"seq": seq, "prev_digest": previous}
+        text = json.dumps(fields, separators=(",", ":"), ensure_ascii=False)
         leaf = sha256(b"\0" + text.encode()).hexdigest()
         change = "update records set seq = ?, body = ?, record_id = ?, prev_digest = ? where seq = ?"
         db.execute(change, [seq, text, leaf, previous, old_seq])
