@@ -6,10 +6,10 @@ from datetime import datetime
 import click
 import msgspec
 
+from auditable_ledger import reader
 from auditable_ledger.protocol import Erased
 
 from .. import evidence
-from ..capture.reading import query
 from . import output
 from .common import BadInput, existing_ledger, parsed_time
 
@@ -66,11 +66,14 @@ def erase(
 
 
 def _signed(names: list[str]) -> list[str]:
-    """Those that are part of a name in a record's body, where no erasure reaches."""
-    sql = """SELECT 1 FROM runs WHERE instr(lower(run_id || ' ' || ifnull(agent, '')), lower(:name))
-        UNION ALL SELECT 1 FROM steps WHERE instr(lower(ifnull(name, '') || ' ' || ifnull(agent, '')), lower(:name))
-        LIMIT 1"""
-    return [name for name in names if query(sql, {"name": name.encode(errors="replace").decode()})]
+    """Those that are part of a name in a record's body, where no erasure reaches. No server's log gets to see them."""
+    sql = "SELECT run_id AS name, agent FROM runs UNION ALL SELECT DISTINCT name, agent FROM steps"
+    found: set[str] = set()
+    directory = existing_ledger().directory
+    for row in reader.rows(directory, sql) if names and directory.has_tables() else ():
+        text = f"{row['name'] or ''} {row['agent'] or ''}".lower()
+        found.update(name for name in names if name.lower() in text)
+    return [name for name in names if name in found]
 
 
 def _stays(name: str) -> str:

@@ -190,6 +190,8 @@ def migrate(as_json: bool) -> None:
         moved = migration.migrate(directory, client.stop)
     except ValueError as error:
         raise BadInput(output.text(error)) from None
+    if moved.aside:
+        client.stop()  # an agent may have started one for SQLite meanwhile
     catch_up()
     if as_json:
         aside = moved.aside and str(moved.aside)

@@ -1,6 +1,8 @@
+import os
 import runpy
 import shutil
 import signal
+import sys
 from decimal import Decimal
 from pathlib import Path
 
@@ -8,11 +10,12 @@ import pytest
 
 import auditable_sdk as audit
 import outside_verifier
+from auditable_ledger import faults
 from auditable_ledger.stores import schema
 from auditable_sdk import evidence
 from commands_in_process import run, run_json
 from postgres import execute
-from support import ROOT, all_bytes, client, column, database, echo, finish, python, start, stop_ledger, verified
+from support import ROOT, all_bytes, client, column, database, echo, finish, python, spawn, start, stop_ledger, verified, wait_until
 from turns import host, pay, refusal
 
 
@@ -44,6 +47,9 @@ def test_a_released_ledger_moves_in_with_all_that_it_knew(store, funds, version)
     with host("b", store):
         payments = runpy.run_path(str(ROOT / "examples" / "payments.py"))
         assert payments["pay"]("ops", "kept", Decimal("2083.20")) == {"transfer": 2} and funds.paid() == []
+        if version == 1:  # which has a call that was approved and not yet made
+            payments["pay"]("ops", "held", Decimal(1))
+            assert funds.paid() == ["held"]
         run("bundle", name, "-o", "new.json", *kept)
         assert run_json("verify", "old.json", "--key", key)["ok"] and run_json(
             "verify", "new.json", "--key", key, *kept
@@ -94,6 +100,35 @@ def test_sigkill_leaves_exactly_one_ledger_that_can_be_written(store, point):
     with host("b", store):
         assert not pay("old") and pay("meanwhile") == (point == "after_commit") and verified().gaps == []
     assert not Path("a/ledger.db").exists()
+
+
+def test_agents_on_sqlite_are_kept_out_while_it_runs_and_lose_no_observed_call(store, monkeypatch):
+    on_sqlite = os.environ | {"AUDITABLE_DIR": "a", "AUDITABLE_STORE": "", "AUDITABLE_MODE": "sidecar"}
+    code = """
+    audit.tool(lambda: 'observed')()
+    print(flush=True), input()
+    audit.tool(lambda: 'observed')()
+    try:
+        audit.gate(policy=lambda *_: (True, ''), key='k', lease_timeout=0.1)(lambda: print('ran'))()
+    except audit.ActionRefused as error:
+        print(type(error).__name__, flush=True)
+    os._exit(0)
+    """
+    server = spawn([sys.executable, "-m", "auditable_sdk", "ledger", "serve"], env=on_sqlite)
+    server.stderr.readline()
+    agent, said = start(code, env=on_sqlite), []
+    agent.stdout.readline()
+
+    def meanwhile(point):
+        if point == "migrate.before_switch":
+            said.append(agent.communicate("\n")[0])
+
+    wait_until(Path("a/ledger.db").exists)
+    monkeypatch.setattr(faults, "handler", meanwhile)
+    with host("a", store):
+        assert "may be missing" not in run("ledger", "migrate")
+        assert said == ["ResourceBusy\n"] and server.wait() == 0
+        assert column("select count(*) from steps where result = '\"observed\"'") == [2] and not verified().gaps
 
 
 def test_a_move_cut_short_goes_to_no_second_database_and_gives_way_to_another_ledger(store, postgres_server):

@@ -18,6 +18,7 @@ MEDDLING = {
     "update actions set key_digest = null": "table actions",
     "update tree set hash = '\\x00'; insert into tree values (9, 9, '')": "table tree",
     "insert into payloads values (9999, '', '{}', null, null, null)": "has a payload",
+    "update ledger_state set version = 2": "version in ledger_state",
     "drop table reviews": "table reviews",
     "alter table runs add extra text": "table runs",
     "alter table actions alter rejected set default 1": "table actions",

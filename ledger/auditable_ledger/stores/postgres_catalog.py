@@ -9,6 +9,7 @@ from .postgres_connection import PostgresConnection
 from .postgres_functions import DROP_FUNCTIONS, FUNCTIONS
 from .postgres_routines import HERE, plain, same_plan
 from .postgres_schema import EVERYTHING
+from .schema import VERSION
 
 _OURS = f"c.relnamespace = {HERE} AND c.relname = ANY (?::text[])"
 _RELATIONS = f"""SELECT c.relname::text, c.relkind::text || c.relpersistence::text, pg_get_viewdef(c.oid)
@@ -73,6 +74,8 @@ def faults(db: PostgresConnection) -> Iterator[Fault]:
     yield from (Fault(*found) for found in postgres_routines.intruders(db))
     relations = {name: rest for name, *rest in db.execute(_RELATIONS, (names,))}
     yield from _tables(db, {name for name, (kind, _) in relations.items() if kind == "rp"})
+    if db.execute("SELECT version FROM ledger_state").fetchall() != [(VERSION,)]:
+        yield Fault("version in ledger_state", f"UPDATE ledger_state SET version = {VERSION}")
     if not postgres_routines.are_ours(db):
         yield from map(Fault, FUNCTIONS)
     yield from (Fault(name) for name in postgres_routines.calling_others(db) if name in EVERYTHING)
