@@ -15,7 +15,21 @@ from auditable_ledger.stores import schema
 from auditable_sdk import evidence
 from commands_in_process import run, run_json
 from postgres import execute
-from support import ROOT, all_bytes, client, column, database, echo, finish, python, spawn, start, stop_ledger, verified, wait_until
+from support import (
+    ROOT,
+    all_bytes,
+    client,
+    column,
+    database,
+    echo,
+    finish,
+    python,
+    spawn,
+    start,
+    stop_ledger,
+    verified,
+    wait_until,
+)
 from turns import host, pay, refusal
 
 
@@ -121,7 +135,7 @@ def test_agents_on_sqlite_are_kept_out_while_it_runs_and_lose_no_observed_call(s
 
     def meanwhile(point):
         if point == "migrate.before_switch":
-            said.append(agent.communicate("\n")[0])
+            said.append("".join(agent.communicate("\n")))
 
     wait_until(Path("a/ledger.db").exists)
     monkeypatch.setattr(faults, "handler", meanwhile)

@@ -163,7 +163,7 @@ def test_recomputing_every_hash_fails_on_the_signature(ledger, history):
 
 
 def test_a_record_added_without_the_key_is_named(ledger, history):
-    add = f"insert into records select {history}, record_id, prev_digest, kind, body from records where seq = 4"
+    add = f"insert into records select {history}, record_id, prev_digest, kind, body from records where kind = 'run'"
     error = failure_after(ledger, add, rechain, in_chain=True)
     assert error.seq == history and "not covered" in error.cause
 

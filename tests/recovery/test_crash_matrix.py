@@ -159,6 +159,7 @@ def test_the_matrix_covers_every_fault_point():
         "rotate": ["before_key", "after_key"],
         "backup": ["before_rename"],
         "restore": ["before_database"],
+        "fleet": ["before_founding"],
         "migrate": ["before_switch", "after_switch", "after_commit", "after_founding"],  # in tests/fleet
     }
     assert named == {f"{group}.{name}" for group, names in groups.items() for name in names}

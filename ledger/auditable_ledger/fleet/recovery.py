@@ -42,6 +42,8 @@ def recover(writer: FleetWriter) -> str:
         own, kept = _opened(inside, writer), _opened(outside, writer)
         signed = any(c and c.size == size and walk.roots[size] == c.root for c in (own, kept))
         lost = [c for c in (own, kept) if c and walk.roots[c.size] != c.root]
+        if not writer.lineage.in_fleet:
+            causes.append("the ledger was not yet a fleet's")
         if not own:
             causes.append("the checkpoint in the database is missing, or is not valid")
         is_gap = bool(lost or alarm or not signed or (outside and not kept))

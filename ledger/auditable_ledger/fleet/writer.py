@@ -25,6 +25,7 @@ from .losses import Recoveries, gap_for
 
 Statement = tuple[Signer, Event, VerifierKey]
 
+_UNFOUNDED = "the records that make the ledger a fleet's cannot be found"
 _TOO_LATE = "this host was out of reach for so long that another took its action to be in doubt. Retry."
 # With the head come the ids of up to 64 records after the head in hand, which is usually all that is new.
 _HEAD = f"""SELECT (SELECT note FROM checkpoint), damage, version, seq + 1, record_id,
@@ -57,6 +58,9 @@ class FleetWriter(Writer):
             self.reload()
             secret = self._take_digest_key()
             self.leases = LeaseRows(self.store, self._host.id, self.digest_key, leases_of(directory))
+            # Only a migration leaves a ledger that is no fleet's yet. A second founding would break the chain for good.
+            if not (self.damage or self.lineage.in_fleet or directory.database.exists()):
+                self.damage = self._fault = _UNFOUNDED if self.signer.key == self.lineage.current else None
             if self.damage is None:
                 self._join()
                 if self._owed_gap:
