@@ -29,7 +29,7 @@ def fleet_keys(bodies, keys):
     joined, revoked, admitted, is_open = {}, {}, set(), False
     for number, body in enumerate(body for body in bodies if body["kind"] == "fleet"):
         event, key, by = (body["facts"][name] for name in ("event", "verifier_key", "by"))
-        statement = f"auditable fleet {event}\n{key} {body['prev_digest']}\n"
+        statement = f"auditable fleet {event}\n{key} {body['prev_digest']} {own}\n"
         assert signed_text(body["facts"]["endorsement"], by) == statement and body["seq"] > keys[-1][0]
         assert key.split("+")[0] == own.split("+")[0] and by not in revoked
         if event == "join":

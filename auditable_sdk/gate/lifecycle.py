@@ -71,7 +71,8 @@ class Lifecycle:
                         raise ArgumentsChanged(name, while_judged=False)
                     return await self._under_lease()
             except scope.Leased as leased:
-                raise self._refusal(ResourceBusy, f"{attempt.leases[leased.name]} {leased.why}.") from None
+                what = attempt.leases.get(leased.name, "the ledger")  # a migration takes every lease
+                raise self._refusal(ResourceBusy, f"{what} {leased.why}.") from None
             except LedgerError as error:
                 raise self._refusal(LedgerUnavailable, str(error)) from None
         except (ActionRefused, ActionInDoubt) as error:

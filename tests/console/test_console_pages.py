@@ -181,6 +181,7 @@ def test_the_checkpoint_and_a_bundle_verify_and_an_edit_does_not(ledger, desk, c
     form = page.forms[0]
     text = Page(client.post("verify", data=form | {"key": key, "checkpoints": note.replace("\n", "\r\n")})).text
     assert "Verified" in text and "Your key signed it. It extends your 1 checkpoint." in text
+    assert ("Joining is open" in text and "joined at record 2" in text) == bool(support.fleet_url())
     assert "not a signed checkpoint" in Page(client.post("verify", data=form | {"checkpoints": "x"}), 400).text
     support.stop_ledger()
     with support.database(ledger) as db:
