@@ -216,7 +216,8 @@ class Batch:
         self._store = store
 
     def write(self) -> None:
-        if self.drafts:
-            records, leaves = chained(self.drafts, self.frontier.size, self.last_id)
+        drafts, self.drafts, count = self.drafts, [], self._store.at_once
+        for first in range(0, len(drafts), count):
+            records, leaves = chained(drafts[first : first + count], self.frontier.size, self.last_id)
             self._store.append(records, self.frontier.extend(leaves, LOWEST_STORED_LEVEL))
-            self.drafts, self.last_id = [], records[-1].record_id
+            self.last_id = records[-1].record_id

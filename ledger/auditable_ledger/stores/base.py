@@ -38,6 +38,8 @@ def refuse_newer(version: int) -> None:
 
 class Store(abc.ABC):
     db: Connection
+    # How many records of a batch are best appended together.
+    at_once = 1 << 30
 
     @abc.abstractmethod
     def close(self) -> None: ...

@@ -71,6 +71,7 @@ def connect_empty(name: str = ":memory:") -> sqlite3.Connection:
 
 class SqliteStore(Store):
     db: sqlite3.Connection
+    at_once = 256  # these stay in the processor's cache from their hashing to their last row
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
