@@ -9,10 +9,8 @@ import fcntl
 import gc
 import math
 import os
-import selectors
-import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -25,9 +23,10 @@ from .directory import Directory, is_same_file
 from .errors import Busy, Conflict, LedgerError, Unavailable
 from .intake import Targets
 from .leases import leases_of
+from .peers import Peer, Peers
 from .protocol import Reply
 from .publishing import Publisher
-from .record import RECORD_BYTES, encode
+from .record import encode
 from .service import Service
 from .solo_service import SoloService
 
@@ -40,13 +39,6 @@ KEYLESS_LIFE = 2.0
 # A gate waits for the batch in hand. Pairs of seconds since the last gate, and the bytes in a batch until then.
 BATCHES_BESIDE_GATES = (0.05, 24 << 10), (60, 256 << 10)
 _OK = Reply("ok")
-
-
-class Peer:
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
-        self.received = bytearray()
-        self.unsent = bytearray()
 
 
 @dataclass
@@ -93,9 +85,8 @@ class Server:
                 _tune_process()
                 self._service.helper = stack.enter_context(ThreadPoolExecutor(1))
             leases_of(self._directory).is_free("")  # makes the file, which another user's client could not
-            self._selector = stack.enter_context(selectors.DefaultSelector())
-            stack.callback(self._hang_up)
-            with self._listening():
+            self._peers = stack.enter_context(contextlib.closing(Peers(self._hear)))
+            with self._peers.listening(self._directory, self._is_at_home):
                 ready()
                 while not self._stopping:
                     self._turn()
@@ -118,24 +109,6 @@ class Server:
                 return False
             time.sleep(0.01)
 
-    @contextlib.contextmanager
-    def _listening(self) -> Iterator[None]:
-        self._directory.socket.unlink(missing_ok=True)
-        with socket.socket(socket.AF_UNIX) as listener:
-            with transport.address(self._directory) as name:
-                listener.bind(name)
-            self._directory.socket.chmod(self._directory.mode(group=0o060))
-            listener.listen(1024)
-            listener.setblocking(False)
-            self._listener = listener
-            self._selector.register(listener, selectors.EVENT_READ)
-            try:
-                yield
-            finally:
-                self._selector.unregister(listener)
-                if self._is_at_home():
-                    self._directory.socket.unlink(missing_ok=True)
-
     def _is_at_home(self) -> bool:
         """False once the directory was deleted, moved or replaced."""
         return is_same_file(self._lock, self._directory.writer_lock)
@@ -149,19 +122,9 @@ class Server:
                     self._service.drain(targets, self._service.large_batch)
                 self._service.tidy()
 
-    def _hang_up(self) -> None:
-        for key in list(self._selector.get_map().values()):
-            self._drop(key.data)
-
     def _turn(self) -> None:
         timeout = 0.0 if self._waiting else max(self._next_poll - time.monotonic(), 0)
-        for key, events in self._selector.select(min(timeout, TIDY_EVERY)):
-            if key.data is None:
-                self._accept()
-            elif events & selectors.EVENT_WRITE:
-                self._send(key.data, b"")
-            else:
-                self._receive(key.data)
+        self._peers.attend(min(timeout, TIDY_EVERY))
         if self._appends:
             self._commit_appends()
         if self._waiting:
@@ -169,57 +132,14 @@ class Server:
         if time.monotonic() >= self._next_poll:
             self._background()
 
-    def _accept(self) -> None:
-        """Take all who wait: under load a turn is long, and clients' probes would queue ahead of real requests."""
-        while True:
-            try:
-                connection = self._listener.accept()[0]
-            except BlockingIOError:
-                return
-            except OSError:
-                time.sleep(0.001)  # out of descriptors, perhaps: let others close theirs
-                return
-            connection.setblocking(False)
-            self._selector.register(connection, selectors.EVENT_READ, Peer(connection))
-
-    def _drop(self, peer: Peer) -> None:
-        if peer.connection.fileno() != -1:
-            self._selector.unregister(peer.connection)
-            peer.connection.close()
-
-    def _receive(self, peer: Peer) -> None:
+    def _hear(self, peer: Peer, data: bytes) -> None:
         try:
-            chunk = peer.connection.recv(1 << 16)
-        except BlockingIOError:
-            return
-        except OSError:
-            chunk = b""
-        peer.received += chunk
-        if not chunk or len(peer.received) > RECORD_BYTES:
-            self._drop(peer)
-            return
-        while peer.received and (data := transport.take_frame(peer.received)) is not None:
-            try:
-                self._dispatch(peer, protocol.decode_request(data.decode()))
-            except (ValueError, RecursionError) as error:
-                self._reply(peer, Reply("unavailable", message=f"the request was malformed: {error}"))
-
-    def _send(self, peer: Peer, data: bytes) -> None:
-        was_blocked = bool(peer.unsent)
-        peer.unsent += data
-        try:
-            del peer.unsent[: peer.connection.send(peer.unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._drop(peer)
-            return
-        if was_blocked != bool(peer.unsent):
-            events = selectors.EVENT_WRITE if peer.unsent else selectors.EVENT_READ
-            self._selector.modify(peer.connection, events, peer)
+            self._dispatch(peer, protocol.decode_request(data.decode()))
+        except (ValueError, RecursionError) as error:
+            self._reply(peer, Reply("unavailable", message=f"the request was malformed: {error}"))
 
     def _reply(self, peer: Peer, reply: Reply) -> None:
-        self._send(peer, transport.framed(encode(reply)))
+        self._peers.send(peer, transport.framed(encode(reply)))
 
     def _dispatch(self, peer: Peer, request: protocol.Request) -> None:
         ask = protocol.decode_operation(request.operation)
@@ -246,13 +166,13 @@ class Server:
         else:
             intake = self._service.intake
             targets = {}
-            if isinstance(ask, protocol.Flush | protocol.Erase):
-                intake.refresh()
-                targets = intake.everything()
-            elif isinstance(ask, protocol.Lookup):
+            if isinstance(ask, protocol.Lookup):
                 self._last_gate = now
                 intake.refresh()
                 targets = intake.urgent(ask.run)
+            elif isinstance(ask, protocol.Flush | protocol.Erase):
+                intake.refresh()
+                targets = intake.everything()
             self._waiting.append(Waiting(peer, ask, targets, now))
 
     def _status(self) -> protocol.Status:

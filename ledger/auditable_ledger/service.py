@@ -114,8 +114,11 @@ class Service(abc.ABC, Generic[W]):
 
         def read_ahead() -> None:
             if self.helper and limit >= _WORTH_READING_AHEAD:
-                for segment, start in ends.items():
-                    segment.read_ahead(self.helper, range(start, min(start + share, targets[segment])))
+                try:
+                    for segment, start in ends.items():
+                        segment.read_ahead(self.helper, range(start, min(start + share, targets[segment])))
+                except RuntimeError:  # no thread can be started
+                    self.helper = None
 
         try:
             with self._writing() as writer:

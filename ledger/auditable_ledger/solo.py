@@ -26,7 +26,7 @@ class SoloWriter(Writer):
         super().__init__(directory)
         directory.require_usable()
         self.store = SqliteStore.for_writing(directory)
-        self._path = str(directory.database)
+        self._path, self._wal = str(directory.database), f"{directory.database}-wal"
         try:
             new = self._is_new()
             self.digest_key = DigestKey.of(directory, create=new)
@@ -139,7 +139,7 @@ class SoloWriter(Writer):
         return None
 
     def _files(self) -> tuple[int, int]:
-        return os.stat(self._path).st_ino, os.stat(f"{self._path}-wal").st_ino
+        return os.stat(self._path).st_ino, os.stat(self._wal).st_ino
 
     def is_replaced(self) -> bool:
         """Commits to a deleted database or WAL would succeed, and be seen by no one."""

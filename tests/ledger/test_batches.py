@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import sqlite3
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -101,6 +102,16 @@ def test_a_small_batch_stays_small_though_a_large_one_was_read_ahead(service, ou
     before = service.size()
     service.drain(service.intake.everything(), 5000)
     assert 0 < service.size() - before < 10
+
+
+def test_a_process_that_can_start_no_thread_still_drains(service, outbox, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    for number in range(5):
+        outbox.append(call(number, 100_000))
+    assert [number for number, _ in drain(service, [200_000])] == list(range(5))
 
 
 def test_a_full_segment_is_watched_until_its_process_closes_it(service, outbox, monkeypatch):

@@ -4,6 +4,7 @@ The writer and the verifier both run this code, so it may depend on nothing but
 the records and their order: not on the clock, nor on how they were batched.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -55,8 +56,10 @@ def project(store: Store, records: Sequence[Record], nodes: Iterable[Node]) -> N
                     runs[run] = run, body.agent if seen[1] is None else seen[1], min(started_at, seen[2]), seen[3]
         if step is not None:
             ended_at, end_seq = (None, None) if step.status == "running" else (body.at, seq)
-            what = step.id, run, step.parent, step.kind, step.name, body.agent, step.model, step.status
-            steps.append(what + (step.started_at, ended_at, step.action, seq, end_seq))  # noqa: RUF005
+            steps.append(
+                (step.id, run, step.parent, step.kind, step.name, body.agent, step.model, step.status,
+                 step.started_at, ended_at, step.action, seq, end_seq)
+            )  # fmt: skip
     store.insert("client_ids", [(r.body.id, r.seq) for r in records], _IGNORE)
     store.insert("tree", [node for node in nodes if node[0] >= LOWEST_STORED_LEVEL])
     store.insert("run_records", members)
@@ -124,8 +127,9 @@ def _change(db: Connection, record: Record, change: Change, detail: Detail) -> N
     result = record.payload.result if record.payload else None
 
     new: dict[str, Any] = {"status": change.status, "rev": rev + 1}
-    optional = {"verdict": change.verdict, "holder": change.holder, "reason": detail.reason}
-    new |= {column: value for column, value in optional.items() if value is not None}
+    for column, value in ("verdict", change.verdict), ("holder", change.holder), ("reason", detail.reason):
+        if value is not None:
+            new[column] = value
     if change.status != status:
         new |= {"changed_at": at, "error": detail.error}
     if body.kind == "action":
@@ -171,14 +175,23 @@ def _change(db: Connection, record: Record, change: Change, detail: Detail) -> N
         _pass_key_on(db, first_seq)
     if row is None:
         new |= {"action_id": change.id, "seq": record.seq}
-        db.execute(f"INSERT INTO actions ({', '.join(new)}) VALUES ({', '.join('?' * len(new))})", [*new.values()])
+        db.execute(_new_action(*new), [*new.values()])
     else:
-        columns = ", ".join(f"{column} = ?" for column in new)
-        db.execute(f"UPDATE actions SET {columns} WHERE seq = ?", [*new.values(), first_seq])
+        db.execute(_changed_action(*new), [*new.values(), first_seq])
     if change.status == "failed":
         db.execute("DELETE FROM touches WHERE step_id = ? AND mode = 'write'", (step_id,))
     if change.review or (change.status != status and status in ("pending_review", "in_doubt", "compensation_failed")):
         _review(db, record, change, detail)
+
+
+@functools.cache
+def _new_action(*columns: str) -> str:
+    return f"INSERT INTO actions ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+
+
+@functools.cache
+def _changed_action(*columns: str) -> str:
+    return f"UPDATE actions SET {', '.join(f'{column} = ?' for column in columns)} WHERE seq = ?"
 
 
 def _pass_key_on(db: Connection, seq: int | None) -> None:

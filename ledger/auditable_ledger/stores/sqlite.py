@@ -4,12 +4,12 @@ One connection does every write and every WAL checkpoint, and all others open
 with `mode=ro`: before 3.51.3, SQLite can corrupt a WAL database otherwise.
 """
 
-import contextlib
 import functools
 import os
 import sqlite3
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any, Self
 from urllib.parse import quote
@@ -36,9 +36,9 @@ _ROWS_A_STATEMENT = 64, 8, 1
 
 
 @functools.lru_cache(256)
-def _insertion(table: str, marks: str, on_conflict: str, count: int) -> str:
+def _insertion(table: str, marks: tuple[str, ...], on_conflict: str, count: int) -> str:
     """OR FAIL spares SQLite a journal to undo the one statement with: any failure rolls back the whole transaction."""
-    rows = ", ".join([f"({marks})"] * count)
+    rows = ", ".join([f"({', '.join(marks)})"] * count)
     return f"INSERT OR FAIL INTO {table} VALUES {rows}{on_conflict and ' ON CONFLICT '}{on_conflict}"
 
 
@@ -67,6 +67,24 @@ def connect_empty(name: str = ":memory:") -> sqlite3.Connection:
     for statement in schema.EVERYTHING.values():
         db.execute(statement)
     return db
+
+
+class _Transaction:
+    """A class, which costs less than a generator. A gated call has three."""
+
+    def __init__(self, db: sqlite3.Connection, opening: str) -> None:
+        self._db, self._opening = db, opening
+
+    def __enter__(self) -> None:
+        self._db.execute(self._opening)
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error is None:
+                self._db.execute("COMMIT")
+        finally:
+            if self._db.in_transaction:
+                self._db.execute("ROLLBACK")
 
 
 class SqliteStore(Store):
@@ -118,19 +136,12 @@ class SqliteStore(Store):
     def mark_current(self) -> None:
         self.db.execute(f"PRAGMA user_version = {schema.VERSION}")
 
-    @contextlib.contextmanager
-    def transaction(self, kind: str = "IMMEDIATE") -> Iterator[None]:
-        self.db.execute(f"BEGIN {kind}")
-        try:
-            yield
-            self.db.execute("COMMIT")
-        finally:
-            if self.db.in_transaction:
-                self.db.execute("ROLLBACK")
+    def transaction(self, kind: str = "IMMEDIATE") -> AbstractContextManager[None]:
+        return _Transaction(self.db, f"BEGIN {kind}")
 
     def outside_changes(self) -> int:
         """A number that changes whenever another connection commits."""
-        return int(self.value("PRAGMA data_version"))
+        return int(self.db.execute("PRAGMA data_version").fetchone()[0])
 
     def definitions(self) -> dict[str, tuple[str, str]]:
         rows = self.db.execute("SELECT name, type, sql FROM sqlite_master WHERE sql IS NOT NULL")
@@ -162,7 +173,7 @@ class SqliteStore(Store):
 
     def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
         if len(rows) == 1:
-            self.db.execute(_insertion(table, ",".join("?" * len(rows[0])), on_conflict, 1), rows[0])
+            self.db.execute(_insertion(table, ("?",) * len(rows[0]), on_conflict, 1), rows[0])
         elif rows:
             self._insert_many(table, rows, on_conflict)
 
@@ -177,7 +188,7 @@ class SqliteStore(Store):
         for count in _ROWS_A_STATEMENT:
             step = count * width
             if starts := range(start, len(values) - step + 1, step):
-                sql = _insertion(table, ",".join(marks), on_conflict, count)
+                sql = _insertion(table, tuple(marks), on_conflict, count)
                 self.db.executemany(sql, [values[first : first + step] for first in starts])
                 start += step * len(starts)
 
