@@ -1,6 +1,7 @@
 """This process is one host. Another pays, and is cut off, killed or frozen while it does."""
 
 import signal
+import subprocess
 from decimal import Decimal
 
 import pytest
@@ -83,6 +84,21 @@ def test_a_host_that_is_cut_off_records_no_intent(payments, funds, new_host):
     other.link.is_up = True
     assert payments.pay("ops", "1", Decimal(2000))  # its sidecar waited, to let go
     assert (funds.paid(), statuses()) == (["1"], ["committed"])
+
+
+def test_a_sidecar_that_starts_in_an_outage_stays_to_let_go_of_its_hosts_leases(funds, new_host, store):
+    other = new_host()
+    payer = paused_at(other, "gate.before_intent")
+    other.vanish()
+    payer.kill()
+    other.signal_sidecar()
+    sidecar = other.start("from auditable_sdk.cli import main; main(['ledger', 'serve', '--idle-timeout', '0.1s'])")
+    assert "Serving" in sidecar.stderr.readline()
+    pytest.raises(subprocess.TimeoutExpired, sidecar.wait, 1)
+    assert leases(store) == 1
+    other.link.is_up = True
+    finish(sidecar)
+    assert leases(store) == 0
 
 
 def test_leases_that_a_person_freed_let_their_holder_do_nothing(payments, funds, new_host):

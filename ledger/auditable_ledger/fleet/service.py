@@ -6,7 +6,7 @@ import time
 from .. import protocol
 from ..checkpoint import BadNote, VerifierKey
 from ..directory import Directory
-from ..errors import Busy, Locked, Unavailable
+from ..errors import Busy, LedgerError, Locked, Unavailable
 from ..fleet_directory import FleetDirectory
 from ..service import Service
 from ..stores.questions import Standing
@@ -28,7 +28,7 @@ class FleetService(Service[FleetWriter]):
     def __init__(self, directory: Directory) -> None:
         super().__init__(directory)
         self._failure: tuple[float, Busy] | None = None
-        self._holds_leases = False
+        self._holds_leases = directory.host.exists()  # it may, until the database says otherwise
         self._scrub = Scrub(directory)
 
     def _open(self) -> FleetWriter:
@@ -40,6 +40,9 @@ class FleetService(Service[FleetWriter]):
             return FleetWriter(self.directory)
         except Busy as error:
             self._failure = time.monotonic() + _RECONNECT_AFTER, error
+            raise
+        except LedgerError:  # waiting will not mend this
+            self._holds_leases = False
             raise
 
     def is_needed(self) -> bool:
