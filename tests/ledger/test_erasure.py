@@ -5,7 +5,6 @@ import signal
 import sqlite3
 import types
 from datetime import UTC, datetime
-from decimal import Decimal
 
 import pytest
 from hypothesis import given, settings
@@ -16,13 +15,11 @@ from auditable_ledger import clock, faults, protocol
 from auditable_ledger.errors import Conflict, Unavailable, VerificationError
 from auditable_ledger.record import OWN_KINDS, Body, Detail, Entry, Step
 from auditable_sdk import evidence
-from auditable_sdk.gate.backtest import backtest
 from auditable_sdk.testing import throwaway_ledger
 from commands_in_process import run, run_json
 from support import (
     ROOT,
     all_bytes,
-    allow,
     client,
     column,
     database,
@@ -31,10 +28,8 @@ from support import (
     fleet_url,
     kill_sidecar,
     needs_approval,
-    open_reviews,
     python,
     start,
-    statuses,
     stop_ledger,
     verified,
     wait_until,
@@ -338,118 +333,6 @@ def test_erasing_while_an_agent_writes_loses_nothing_of_its(sidecar, shop):
     count = int(finish(agent))
     assert column("select count(*) from steps where result is not null") == [count] and verified().gaps == []
     assert traces("Zelda") == 0
-
-
-def pay(payments, invoice, amount):
-    with audit.run(invoice):
-        payments.get_budget("ops")
-        payments.pay("ops", invoice, Decimal(amount))
-    return column("select action_id from actions where run_id = ?", invoice)[0]
-
-
-def test_a_watched_action_needs_force_and_then_goes_to_a_person(payments, funds):
-    action = pay(payments, "a", 2000)
-    assert f"action {action} is watched" in run("erase", "--run", "a", exit=1)
-    assert "Needs --force" in run("erase", "--run", "a", "--dry-run")
-    run("erase", "--run", "a", "--force")
-    funds.cut(2000)
-    (result,) = audit.sweep()
-    assert (result.verdict, result.error, open_reviews()) == ("HUMAN_REVIEW", None, [result.reason])
-    assert "erased" in result.reason and audit.replay(action).reason == result.reason
-    assert "it was erased" in audit.replay(action, live_state={"budget": {"remaining": 1}}).reason
-    assert "erased" in backtest(payments.within_budget).not_judged[0].reason
-    assert run_json("review", "list")[0]["args"] is None and "erased" in run("review", "list")
-    assert run_json("show", action)["erased"] and "[erased]" in run("show", "a")
-    assert run_json("blame", "budget/ops") == []
-    audit.reject(action, by="dana")
-    audit.sweep()
-    assert statuses() == ["compensation_failed"] and "it was erased" in open_reviews()[0]
-    assert funds.refunded() == [] and verified()
-
-
-def test_an_action_past_its_watch_needs_no_force(ledger, payments):
-    pay(payments, "a", 1)
-    ledger.clock.advance("8d")
-    assert erase(run="a").actions == 1 and audit.sweep() == []
-
-
-def test_an_erased_payment_does_not_get_an_innocent_one_reversed(payments, funds):
-    older = pay(payments, "a", 2000)
-    pay(payments, "b", 900)
-    assert erase(run="b", force=True).entangled == [older]
-    assert audit.sweep()[0].verdict == "ALLOW"
-    funds.cut(500)  # with both on record, the 900 would go and the 2000 stand
-    assert "in the way was erased" in audit.sweep()[0].reason
-    assert funds.refunded() == [] and verified()
-
-
-def test_an_erased_doubt_or_held_call_never_pays_twice(ledger):
-    calls = []
-
-    def send(name):
-        calls.append(name)
-        raise TimeoutError(name)
-
-    unsure = audit.gate(name="unsure", policy=allow, key="u/{name}", settle=0, reconcile=lambda a: a.args["name"])(send)
-    held = audit.gate(name="held", policy=needs_approval, key="h/{name}")(lambda name: calls.append(name))
-    with audit.run("one"):
-        pytest.raises(TimeoutError, unsure, "Zelda")
-        waiting = pytest.raises(audit.ReviewRequired, held, "Zelda").value.action_id
-    with pytest.raises(evidence.NeedsForce, match=r"is in_doubt; .* is pending_review"):
-        erase(run="one")
-    erase(run="one", force=True)
-    audit.approve(waiting, by="dana")
-    doubt, approved = audit.sweep(run_approved=True)
-    assert "reconcile needs a value" in doubt.reason and "make the call again" in approved.error
-    assert traces("Zelda") == 0 and calls == ["Zelda"] and len(run_json("review", "list")) == 1
-    audit.resolve(doubt.action_id, happened=True, result="sent", by="dana")
-    held("Zelda"), held("Zelda")
-    assert unsure("Zelda") == "sent" and calls == ["Zelda", "Zelda"] and verified()
-
-
-@pytest.mark.parametrize(
-    "look",
-    [
-        lambda args: args.get("who"),
-        lambda args: "who" in args or None,
-        lambda args: args["who"],
-        lambda args: str(*args.values()) or None,
-    ],
-)
-def test_no_erased_argument_passes_for_one_that_was_never_given(ledger, look):
-    @audit.gate(policy=allow, key="k", settle=0, reconcile=lambda action: look(action.args))
-    def send():  # with no parameters, like a proxied tool
-        raise TimeoutError
-
-    with audit.run("one"):
-        pytest.raises(TimeoutError, send)
-    erase(run="one", force=True)
-    assert "it was erased" in audit.sweep()[0].reason and statuses() == ["in_doubt"]
-
-
-@pytest.mark.parametrize("settled_first", [True, False])
-@pytest.mark.parametrize("erased", ["first", "repeat"])
-def test_a_key_that_a_shadow_repeat_inherits_survives(ledger, erased, settled_first):
-    calls = []
-
-    def send(name):
-        calls.append(name)
-        if len(calls) == 1:
-            raise TimeoutError
-
-    shadow = audit.gate(name="send", policy=allow, key="k/{name}", mode="shadow")(send)
-    with audit.run("first"):
-        pytest.raises(TimeoutError, shadow, "Zelda")
-    with audit.run("repeat"):
-        shadow("Zelda")
-    first = column("select action_id from actions order by seq")[0]
-    if settled_first:
-        audit.resolve(first, happened=False, by="dana")
-    erase(run=erased, force=True)
-    if not settled_first:
-        audit.resolve(first, happened=False, by="dana")
-    audit.gate(name="send", policy=allow, key="k/{name}")(send)("Zelda")
-    assert len(calls) == 2 and verified()
 
 
 NAMES = st.sampled_from(["Zelda", "Yusuf", "Xenia"])

@@ -11,6 +11,7 @@ from ..record import Record, StoredBody, decode_body, encode
 from . import history, schema
 
 Row = tuple[Any, ...]
+BODIES = "SELECT seq, CAST(record_id AS BLOB), CAST(body AS BLOB) FROM records ORDER BY seq"
 LOWEST_STORED_LEVEL = 4  # lower nodes are cheaper to hash again than to keep
 
 
@@ -159,7 +160,7 @@ class Store(abc.ABC):
         self.derive(records, nodes)
 
     def bodies(self) -> Iterator[Row]:
-        return self.scan("SELECT seq, CAST(record_id AS BLOB), CAST(body AS BLOB) FROM records ORDER BY seq")
+        return self.scan(BODIES)
 
     def rows(self, since: int | None = None) -> Iterator[Row]:
         """Each record's five columns, then its payload's five, as stored and in order."""

@@ -10,7 +10,7 @@ from ..errors import LedgerError, Locked, Unavailable
 from ..merkle import Node
 from ..record import Record, encode
 from . import fitting, postgres_catalog, postgres_schema, schema
-from .base import LOWEST_STORED_LEVEL, Row, Store
+from .base import BODIES, LOWEST_STORED_LEVEL, Row, Store
 from .dialect import insertion
 from .postgres_connection import PostgresConnection
 from .projection import project
@@ -146,6 +146,9 @@ class PostgresStore(Store):
 
     def scan(self, sql: str) -> Iterator[Row]:
         return self.db.scan(sql)
+
+    def bodies(self) -> Iterator[Row]:
+        return self.db.scan(BODIES, 2000)  # they are small, unlike payloads
 
     def columns(self, table: str) -> list[str]:
         sql = """SELECT attname::text FROM pg_attribute WHERE attrelid = to_regclass(?) AND attnum > 0

@@ -180,13 +180,13 @@ class PostgresConnection:
             with self._talking():
                 copying.close()
 
-    def scan(self, sql: str) -> Iterator[Row]:
+    def scan(self, sql: str, at_a_time: int = _SCAN_ROWS) -> Iterator[Row]:
         name = f"scan_{next(self._scans)}"
         self.script(f"DECLARE {name} NO SCROLL CURSOR FOR {for_postgres(sql)}")
         while True:
             with self._talking():
-                rows = self.raw.execute(f"FETCH {_SCAN_ROWS} FROM {name}", binary=True, prepare=False).fetchall()
+                rows = self.raw.execute(f"FETCH {at_a_time} FROM {name}", binary=True, prepare=False).fetchall()
             yield from rows
-            if len(rows) < _SCAN_ROWS:
+            if len(rows) < at_a_time:
                 break
         self.script(f"CLOSE {name}")
