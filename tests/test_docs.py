@@ -73,7 +73,12 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def with_marks(page):
+    """The ledger's page opens a backup, which is a SQLite directory."""
+    return pytest.param(page, id=page.name, marks=[pytest.mark.sqlite_only] * (page.name == "ledger.md"))
+
+
+@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks(page, "python")])
 def test_a_pages_examples_run(sidecar, tmp_path, monkeypatch, page):
     """Python blocks run in order as one script; then its `auditable` lines and SQL run on the ledger that it left."""
     monkeypatch.setenv("CREWAI_STORAGE_DIR", str(tmp_path))

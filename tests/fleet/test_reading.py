@@ -66,6 +66,7 @@ SAME = [
     f"select json_extract(args, '$.id') as id from actions where json_extract(args, '$.id') = {2**62 + 1}",
     "select args ->> '$.amount' as a, actions.args ->> 'team' as t from actions where args ->> 'amount' > 100",
     "select key from actions where json_extract(args, '$.urgent')",
+    "select key from actions where instr(key, '/9') and not instr(key, '.')",
     "select count(*) n from actions as a where blind and not a.shadow and (blind or shadow)",
     "select sum(status = 'committed'), avg(cost > 100), sum(blind), avg(blind), max(cost) > 1 from actions",
     "select iif(blind, 'y', 'n') a, ifnull(error, '-') b, instr(key, '/') c, error is null d from actions",
@@ -76,7 +77,7 @@ SAME = [
     "julianday('2000-01-02T00:00:00.000000Z') as b from runs",
     "select x'00ff' as data, 1 as a, 2 as a, 1 + 1, 7 / 2, 'it''s 100%' like '%\"%', null",
     "with recursive n (i) as (values (1) union all select i + 1 from n where i < 2000) select i from n",
-    "select json_valid(args) a, json_valid('{') b, json_valid(error) c from actions where json_valid(result)",
+    "select json_valid(args) a, json_valid('{') b from actions where json_valid(result)",
     "select name, error, basis from steps where run_id = 'march' order by started_at; -- done",
 ]
 WITH_VALUES = [

@@ -9,12 +9,13 @@ import console_scene
 import support
 from auditable_ledger import reader
 from auditable_ledger.querying.session import Session
+from auditable_ledger.stores.schema import INDEXES
 from auditable_sdk.testing import throwaway_ledger
 
 LISTS = "reviews", "decided", "runs", "runs?show=review", "runs?show=doubt", "runs?show=blocked", "runs?q=pay"
 RESOURCES = "resources", "resources?q=budget", "resource?name=budget/ops"
-# Either end of `records`, and the indexes that hold only what is still open.
-WHOLE_INDEXES = "Scan Backward using records_pkey", "using waiting", "using in_force"
+# Either end of `records`, and the indexes that hold only the rows that are asked for.
+WHOLE_INDEXES = ["Backward using records_pkey", *(f"using {name} " for name, sql in INDEXES.items() if "WHERE" in sql)]
 
 
 def test_no_list_reads_a_table_through(postgres_url, monkeypatch):

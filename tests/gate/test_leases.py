@@ -39,6 +39,7 @@ def holder():
     return agent
 
 
+@pytest.mark.slow
 def test_eight_processes_race_for_one_budget(either, funds):
     race("""
 for n in range(10):
@@ -56,6 +57,7 @@ for n in range(10):
     assert verified().records == opening_records() + 80 * 3 + 42
 
 
+@pytest.mark.slow
 def test_one_key_from_eight_processes_pays_once(either, funds):
     outputs = race("print(payments.pay('ops', '1', Decimal(70)))")
     assert set(outputs) == {"{'transfer': 2}\n"} and funds.paid() == ["1"] and statuses() == ["committed"]

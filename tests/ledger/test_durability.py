@@ -173,6 +173,7 @@ def test_records_wait_in_memory_while_the_disk_refuses_and_overflow_is_a_gap(sid
     assert 10 < len(kept) < 200 and kept == list(range(len(kept))) and gap["records"] == 200 - len(kept)
 
 
+@pytest.mark.sqlite_only
 def test_a_database_locked_past_the_timeout_refuses_before_the_action(sidecar, payments, funds):
     payments.pay("ops", "1", Decimal(1))
     audit.configure(timeout=1)

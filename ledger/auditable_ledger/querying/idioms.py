@@ -126,6 +126,8 @@ def _as_truth(term: list[Token]) -> list[Token] | None:
     """A number that stands alone as a condition."""
     if len(term) == 2 and term[0].key == "json_extract" and term[1].kind == "group":
         return _filled("(json_number(?, 0) <> 0)", term)
+    if len(term) == 2 and term[0].key == "instr" and term[1].kind == "group":
+        return _filled("(? > 0)", term)
     is_column = len(term) == 1 or (len(term) == 3 and term[1].key == ".")
     return _filled("(? ::int <> 0)", term) if is_column and term[-1].name in _FLAGS else None
 

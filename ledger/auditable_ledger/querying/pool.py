@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from ..address import Address
 from ..errors import Busy
+from ..stores import postgres_connection  # noqa: F401 (first, since it explains a missing driver)
 from .session import Session
 
 KEPT_SECONDS = 2.0

@@ -2,34 +2,34 @@
 
 import contextlib
 import itertools
-import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..address import STORE_VARIABLE, Address
-from ..errors import Busy, LedgerError, QueryError, Unavailable
-from ..stores.base import refuse_newer
-from ..stores.postgres_connection import connect  # first, since it explains a missing driver
-from . import ONE_SELECT, TABLES, TookTooLong, guard
-from .columns import named
-from .statement import Statement, prepared
+import psycopg
 
-import psycopg  # isort: skip
-from psycopg.adapt import AdaptersMap, Loader  # isort: skip
-from psycopg.types import numeric, string  # isort: skip
+from ..address import STORE_VARIABLE, Address
+from ..errors import LedgerError, QueryError
+from ..stores.base import refuse_newer
+from ..stores.postgres_connection import connect
+from . import guard
+from .columns import named
+from .failures import explained
+from .statement import Statement, prepared
+from .values import ADAPTERS, widened
 
 _FIRST_BATCH, _LARGEST_BATCH, _BATCH_BYTES = 32, 500, 1 << 20
 _MOST_REMEMBERED = 1000
 
-# `tokens.py` relies on the first. The second keeps a query from outliving a process that was killed.
-_SETTINGS = """SET standard_conforming_strings = on; SET client_connection_check_interval = '500ms';
+# `tokens.py` relies on the first.
+_SETTINGS = """SET standard_conforming_strings = on;
     SET default_transaction_read_only = on; SET default_transaction_isolation = 'read committed';
     SET lock_timeout = '10s'; SET idle_in_transaction_session_timeout = 0; SET jit = off;
     SET cursor_tuple_fraction = 1; SET timezone = 'UTC'; SET datestyle = 'ISO'; SET extra_float_digits = 1;
     SELECT oid::text, EXISTS (SELECT 1 FROM pg_class WHERE relnamespace = n.oid AND relname = 'ledger_state'),
         current_setting('is_superuser') = 'on', set_config('search_path', quote_ident(nspname), false)
     FROM pg_namespace AS n WHERE nspname = current_schema()"""
+# So that a query does not outlive a process that was killed. Some servers' systems cannot do it.
+_WATCHFUL = "SET client_connection_check_interval = '500ms'"
 # Behind the guard, a superuser gives up all but reading.
 _HUMBLE = "SET temp_file_limit = '4GB'; SET ROLE pg_read_all_data"
 # Join in the order written, row by row, whatever the statistics say. A table that has just grown has none.
@@ -39,56 +39,22 @@ _BY_INDEX["join_collapse_limit"] = "1"
 _approved: set[tuple[str, str]] = set()
 
 
-class _Flag(Loader):
-    def load(self, data: Any) -> int:
-        return int(data == b"t")
-
-
-class _Number(Loader):
-    def load(self, data: Any) -> int | float:
-        text = bytes(data)
-        return int(text) if len(text) < 40 and text.lstrip(b"-").isdigit() else float(text)
-
-
-class _Item(Loader):
-    """JSON, of which an object or an array stays text."""
-
-    def load(self, data: Any) -> Any:
-        text = bytes(data)
-        return text.decode() if text[:1] in b"[{" else json.loads(text)
-
-
-def _adapters() -> AdaptersMap:
-    """SQLite's five types. All else, such as a date, comes back as its text."""
-    adapters = AdaptersMap(types=psycopg.adapters.types)
-    psycopg.postgres.register_default_adapters(adapters)
-    for info in adapters.types:
-        if info.name not in ("int2", "int4", "int8", "float4", "float8", "bytea"):
-            adapters.register_loader(info.oid, string.TextLoader)
-        if info.array_oid:
-            adapters.register_loader(info.array_oid, string.TextLoader)
-    for name, loader in ("bool", _Flag), ("numeric", _Number), ("jsonb", _Item):
-        adapters.register_loader(name, loader)
-    return adapters
-
-
-_ADAPTERS = _adapters()
-
-
 class Session:
     def __init__(self, address: Address) -> None:
         self.address = address
-        self.raw = connect(address, _ADAPTERS)
+        self.raw = connect(address, ADAPTERS)
         self.raw.prepare_threshold = None
         self._names = itertools.count()
         self._open: set[str] = set()
-        self._by_index = False
+        self._by_index = self._is_talking = False
         try:
             with self._talking():
                 found = self.raw.execute(_SETTINGS).set_result(-1).fetchone()
                 if not found or not found[1]:
                     raise LedgerError(f"there is no ledger in {address}. Check {STORE_VARIABLE}.")
                 self._schema = found[0]
+                with contextlib.suppress(psycopg.errors.InvalidParameterValue):
+                    self.raw.execute(_WATCHFUL)
                 if found[2]:
                     self.raw.execute(_HUMBLE)
         except BaseException:
@@ -115,7 +81,7 @@ class Session:
     def query(self, sql: str, params: Sequence[Any] | Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """As with SQLite, a mistake is raised at once, and the rows come as they are asked for."""
         statement = prepared(sql, self._by_index)
-        rows = self._rows(statement, [*map(_widened, statement.values(params))])
+        rows = self._rows(statement, [*map(widened, statement.values(params))])
         next(rows)
         return rows
 
@@ -169,6 +135,8 @@ class Session:
         return self.raw.execute(sql, values).fetchall()[0][0]
 
     def _close(self, name: str) -> None:
+        if self._is_talking:  # the garbage collector has found abandoned rows. `end` will close them.
+            return
         if self._open == {name}:
             self.end()
         elif name in self._open:
@@ -178,37 +146,11 @@ class Session:
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
+        self._is_talking = True
         try:
             yield
         except (psycopg.Error, UnicodeError, QueryError) as error:
             self.end()
-            raise error if isinstance(error, QueryError) else _explained(self.address, error) from None
-
-
-def _widened(value: Any) -> Any:
-    """The driver would send a small number in two bytes, and the product of two would overflow."""
-    return numeric.Int4(value) if isinstance(value, int) and abs(value) < 2**31 else value
-
-
-def _explained(address: Address, error: Exception) -> LedgerError:
-    said = address.without_password(" ".join(str(error).partition("\n")[0].split())).rstrip(".")
-    state = getattr(error, "sqlstate", None) or ("08" if isinstance(error, psycopg.OperationalError) else "")
-    if state == "25006" or "data-modifying" in said or "INTO is not allowed" in said:
-        return QueryError(ONE_SELECT)
-    if missing := re.fullmatch(r'relation "(.*)" does not exist', said):
-        return QueryError(f"no such table: {missing[1]}. {TABLES}")
-    if state == "42501":
-        return Unavailable(f"{address} refuses: {said}. Grant its user SELECT on that table.")
-    if state == "57014":
-        return TookTooLong(f"the statement was stopped: {said}. Ask for less.")
-    if state == "55P03":
-        return Busy(f"{address} is locked by another connection. It may be erasing or recovering: try again.")
-    if state in ("53200", "53400") or "out of memory" in said or "cannot allocate memory" in said:
-        return QueryError(f"the statement needs too much memory or disk: {said}. Ask for less.")
-    if state[:2] in ("08", "40", "53", "57") and state != "08P01":
-        return Busy(f"{address} cannot be read for now: {said}. Check the server, and try again.")
-    if state[:2] in ("58", "XX") or "ledger_version()" in said:
-        return LedgerError(f"the ledger in {address} cannot be read: {said}. Try `auditable verify`.")
-    if state[:2] == "42" and state != "42703":
-        return QueryError(f"{said}. This ledger takes PostgreSQL's dialect.")
-    return QueryError(said)
+            raise error if isinstance(error, QueryError) else explained(self.address, error) from None
+        finally:
+            self._is_talking = False
