@@ -1,6 +1,7 @@
 """What ingest, a gated call and indexed queries cost at a million records, in turns with a hundred thousand."""
 
 import contextlib
+import itertools
 import statistics
 from collections import defaultdict
 
@@ -18,6 +19,8 @@ CLIENTS = 4
 ROUNDS = 5
 RUN_RECORDS = 20
 ARGS = Raw(encode({"request": PAYLOADS["fields"]}))
+# Queries a round. The second keeps one connection open, and so shows little but the lookup itself.
+WAYS = {"audit.query": 50, "sqlite3": 500}
 QUERIES = {
     "a run's steps": "select * from steps where run_id = 'run-' || ?",
     "a run's actions": "select * from actions where run_id = 'run-' || ?",
@@ -48,9 +51,17 @@ def build(directory, runs):
             assert not writer.commit([entry for number in range(first, first + 100) for entry in run_of(number)])
 
 
+def warm(path):
+    """Have the system's cache hold the file. A page that must come from the disk costs more than a whole query."""
+    block = bytearray(1 << 20)
+    with open(path, "rb", buffering=0) as file:
+        while file.readinto(block):
+            pass
+
+
 def main(folder, quick):
     sizes = (10_000, 100_000) if quick else (100_000, 1_000_000)
-    heading(f"A ledger of {sizes[1]:,} records, beside one of {sizes[0]:,}")
+    heading(f"A ledger of {sizes[1]:,} records, beside one of {sizes[0]:,} (medians, files cached)")
     batch = sizes[0] // 10  # so that the smaller ledger grows by only a half
     costs = defaultdict(lambda: {size: [] for size in sizes})
     with contextlib.ExitStack() as stack:
@@ -59,18 +70,19 @@ def main(folder, quick):
             directory = Directory(folder / str(size))
             stack.callback(stop_ledger, directory.path)
             build(directory, size // RUN_RECORDS)
-            readers[size] = Worker(stack, "Reader", directory.database, size // RUN_RECORDS)
+            readers[size] = Worker(stack, "Reader", directory, size // RUN_RECORDS)
             agents[size] = [Worker(stack, "Agent", directory) for _ in range(CLIENTS)]
         for size in sizes:
             agents[size][0].ask("gate", 200)
         for _ in range(ROUNDS):
-            for label, sql in QUERIES.items():
-                for size in sizes:
-                    costs[f"query: {label}"][size] += readers[size].ask("query", sql, 500)
+            for size in reversed(sizes):
+                warm(Directory(folder / str(size)).database)
+            for (way, count), (label, sql), size in itertools.product(WAYS.items(), QUERIES.items(), sizes):
+                costs[f"{way}, {label}"][size] += readers[size].ask("query", way, sql, count)
             for size in sizes:
                 costs["gated call"][size] += agents[size][0].ask("gate", 200)
             for size in sizes:
                 costs["ingest, a record"][size].append(ingest(agents[size], batch) / batch * 1e9)
     for label, found in costs.items():
         small, large = (statistics.median(found[size]) / 1000 for size in sizes)
-        ratio(f"{label}: median {large:,.1f} us / {small:,.1f} us", large / small, 1.3)
+        ratio(f"{label}: {large:,.1f} us / {small:,.1f} us", large / small, 1.3)

@@ -103,16 +103,20 @@ class Bare:
 
 
 class Reader:
-    def __init__(self, path, runs):
-        self._db = sqlite3.connect(f"file:{path}?mode=ro", uri=True)
+    """Each statement gets the number of a run, drawn at random, and must find something."""
+
+    def __init__(self, folder, runs):
+        import auditable_sdk as audit
+
+        audit.configure(dir=folder, mode="sidecar")
+        db = sqlite3.connect(f"file:{folder}/ledger.db?mode=ro", uri=True)
+        self._ways = {"audit.query": audit.query, "sqlite3": lambda *query: db.execute(*query).fetchall()}
         chance = random.Random(0)
         self._numbers = iter(lambda: chance.randrange(int(runs)), None)
 
-    def query(self, sql, count):
-        """The statement gets the number of a run, drawn at random, and must find something."""
-
+    def query(self, way, sql, count):
         def call(number):
-            assert self._db.execute(sql, [number]).fetchall()
+            assert self._ways[way](sql, [number])
 
         return timed(call, self._numbers, count)
 
