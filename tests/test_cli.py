@@ -140,7 +140,8 @@ def test_recorded_text_stays_text_in_a_terminal(ledger):
     ],
 )
 def test_commands_that_read_or_sweep_create_no_ledger(sidecar, command):
-    assert f"no ledger in {client().directory.shown}" in run(*command, exit=2)
+    call = cli if "sweep" in command else run  # gates that are imported stay in the process
+    assert f"no ledger in {client().directory.shown}" in call(*command, exit=2)
     assert not sidecar.dir.exists()
 
 

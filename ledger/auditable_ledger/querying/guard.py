@@ -46,8 +46,22 @@ _FUNCTIONS = frozenset(
     )
 }
 
-# Which of these names are functions.
-CALLED = "SELECT min(proname::text) FROM pg_proc WHERE proname = ANY ($1::text[]::name[])"
+# Keywords that may come before a parenthesis. Another can be a call in disguise: TREAT(x AS f) is f(x).
+_SYNTAX = frozenset(
+    re.findall(
+        r"\w+",
+        """select distinct all from join lateral on using where group by having grouping limit offset union intersect
+        except values as materialized over filter and or not in exists any some between symmetric ilike to case when
+        then else cast coalesce nullif greatest least array row trim both leading trailing for placing
+        decimal float character""",
+    )
+)
+
+# Which of the names in $1 are functions, or of those in $2 are keywords that may have a syntax of their own.
+CALLED = """SELECT min(name) FROM (
+    SELECT proname::text FROM pg_proc WHERE proname = ANY ($1::text[]::name[])
+    UNION ALL SELECT word FROM pg_get_keywords() WHERE word = ANY ($2::text[]) AND catcode <> 'U'
+) AS found (name)"""
 # A statement has locked every table and view that it opens by the time that it is planned, however it named them.
 # The lowest numbers are those of the catalogue, which this reads itself, and which `screened` refuses by name.
 OPENED = """SELECT min(relname::text) FROM pg_lock_status() JOIN pg_class ON oid = relation
@@ -55,9 +69,9 @@ WHERE pid = pg_backend_pid() AND oid >= 10000 AND relkind NOT IN ('i', 'I', 't')
     AND NOT (relnamespace = $1::text::oid AND relname = ANY ($2::text[]::name[]))"""
 
 
-def screened(tokens: list[Token]) -> list[str]:
-    """The names that must turn out not to be functions. PostgreSQL also takes `x.f` for `f(x)`."""
-    unknown = set()
+def screened(tokens: list[Token]) -> tuple[list[str], list[str]]:
+    """The values for CALLED. PostgreSQL also takes `x.f` for `f(x)`."""
+    unknown, words = set(), set()
     for before, token, after in in_context(tokens):
         if not (name := token.name):
             continue
@@ -68,7 +82,9 @@ def screened(tokens: list[Token]) -> list[str]:
             raise not_callable(name) if is_call else not_readable(name)
         if (is_call or before.key == ".") and name not in _FUNCTIONS:
             unknown.add(name)
-    return sorted(unknown)
+            if is_call and name not in _SYNTAX:
+                words.add(name)
+    return sorted(unknown), sorted(words)
 
 
 def not_callable(name: str) -> QueryError:

@@ -114,7 +114,7 @@ class Session:
     def _start(self, name: str, statement: Statement, values: list[Any]) -> psycopg.Cursor[Any]:
         """Only a query can be declared as a cursor, and in a pipeline the server takes only one statement."""
         known = (self.address.url, statement.sql) in _approved
-        if not known and statement.unknown_calls and (found := self._first(guard.CALLED, statement.unknown_calls)):
+        if not known and (found := self._first(guard.CALLED, *statement.unknown_names)):
             raise guard.not_callable(found)
         with self.raw.pipeline():
             if not self._open:

@@ -33,7 +33,7 @@ class Statement:
     explains: bool
     slots: list[Slot]
     headings: list[tuple[str, str]]
-    unknown_calls: list[str]
+    unknown_names: tuple[list[str], list[str]]
 
     def values(self, params: Sequence[Any] | Mapping[str, Any]) -> list[Any]:
         if isinstance(params, Mapping):
