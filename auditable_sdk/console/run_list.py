@@ -2,6 +2,7 @@
 
 No index orders runs by age, but `records` is in that order. So a page walks back through a stretch of records,
 keeping those that began a run. Only if that does not fill it is the rest of `runs` read.
+A filter with few matches starts from them instead.
 """
 
 import json
