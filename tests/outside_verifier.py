@@ -26,19 +26,21 @@ def signed_text(note, verifier_key):
 def fleet_keys(bodies, keys):
     """For each key that joined, the record at which it did; and for each that was revoked, likewise."""
     own, retired = keys[-1][1], {key for _, key in keys[:-1]}
-    joined, revoked, admitted, is_open = {}, {}, set(), False
+    joined, revoked, admitted, door = {}, {}, set(), None
     for number, body in enumerate(body for body in bodies if body["kind"] == "fleet"):
         event, key, by = (body["facts"][name] for name in ("event", "verifier_key", "by"))
         statement = f"auditable fleet {event}\n{key} {body['prev_digest']} {own}\n"
         assert signed_text(body["facts"]["endorsement"], by) == statement and body["seq"] > keys[-1][0]
         assert key.split("+")[0] == own.split("+")[0] and by not in revoked
         if event == "join":
-            assert by == key and key not in {*joined, *retired} and (is_open or key in {*admitted, own})
+            assert by == key and key not in {*joined, *retired}
+            if key not in {*admitted, own}:
+                assert door and signed_text(body["facts"]["ticket"], door) == statement.replace("join", "admit", 1)
             joined[key] = body["seq"]
             continue
         assert by in {*joined, own} and event in ("open", "close", "admit", "revoke", "recover")
         assert event != "open" or number == 0
-        is_open = event == "open" or (is_open and event != "close")
+        door = {"open": key, "close": None}.get(event, door)
         if event == "admit":
             admitted.add(key)
         if event == "revoke":

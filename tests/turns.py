@@ -9,7 +9,7 @@ import pytest
 import auditable_sdk as audit
 from auditable_sdk.testing import throwaway_ledger
 from postgres import execute
-from support import allow
+from support import allow, stop_ledger
 
 
 @contextlib.contextmanager
@@ -18,6 +18,7 @@ def host(name, store, **variables):
         for variable, value in variables.items():
             patch.setenv(variable, value)
         yield ledger
+        stop_ledger()  # while the variables are still set
 
 
 def pay(invoice):

@@ -32,10 +32,12 @@ def _statement(event: str, key: VerifierKey, prev_digest: str | None, ledger: Ve
 
 
 def fleet_facts(
-    signer: Signer, event: Event, key: VerifierKey, prev_digest: str | None, ledger: VerifierKey
+    signer: Signer, event: Event, key: VerifierKey, prev_digest: str | None, ledger: VerifierKey, door: Signer | None
 ) -> dict[str, object]:
+    """`open` names the door: a key that only the fleet's secret gives. A host that nobody admitted shows its ticket."""
     endorsement = signer.sign(_statement(event, key, prev_digest, ledger))
-    return {"event": event, "verifier_key": str(key), "by": str(signer.key), "endorsement": endorsement}
+    ticket = {"ticket": door.sign(_statement("admit", key, prev_digest, ledger))} if door and event == "join" else {}
+    return {"event": event, "verifier_key": str(key), "by": str(signer.key), "endorsement": endorsement, **ticket}
 
 
 @dataclass
@@ -52,7 +54,8 @@ class Lineage:
     def __init__(self, first: VerifierKey) -> None:
         self.keys = [first]
         self._since = [-1]
-        self.in_fleet = self.is_open = self.was_open = False
+        self.in_fleet = self.is_open = False
+        self.door: VerifierKey | None = None  # if joining was ever open
         self.hosts: dict[VerifierKey, Host] = {}
         self.admitted: set[VerifierKey] = set()
         self.revoked: dict[VerifierKey, int] = {}
@@ -95,16 +98,13 @@ class Lineage:
         if open_note(facts.get("endorsement", ""), by) != _statement(event, key, body.prev_digest, self.current):
             raise BadNote("its signer signed something else")
         if event == "join":  # by the key itself, or anyone could make it seem to vouch for their own ledger
-            if by != key or key in self.hosts or not self.may_join(key):
-                raise BadNote("it was not admitted, or has joined before")
-            invited = key in self.admitted or key == self.current
-            self.hosts[key] = Host(str(key), facts.get("host", ""), body.seq, invited)
-            self.vouched_for.add(self.current)
-            self._by_start.setdefault(b64encode(key.id[:3]).decode(), []).append(key)
+            if by != key:
+                raise BadNote("another key joined in its name")
+            self._join(body, facts, key)
         elif not self.is_in_force(by):
             raise BadNote("its signer has no say in this ledger")
         elif event == "open" and not self.in_fleet:
-            self.is_open = self.was_open = True
+            self.is_open, self.door = True, key
         elif event == "close":
             self.is_open = False
         elif event == "admit":
@@ -119,6 +119,16 @@ class Lineage:
             raise BadNote("its event is not known, or cannot happen here")
         self.in_fleet = True
 
+    def _join(self, body: StoredBody, facts: dict[str, str], key: VerifierKey) -> None:
+        if key in self.hosts or not self.may_join(key):
+            raise BadNote("it was not admitted, or has joined before")
+        ticket = _statement("admit", key, body.prev_digest, self.current)
+        if not self.is_invited(key) and not (self.door and open_note(facts.get("ticket", ""), self.door) == ticket):
+            raise BadNote("its ticket is for something else")
+        self.hosts[key] = Host(str(key), facts.get("host", ""), body.seq, self.is_invited(key))
+        self.vouched_for.add(self.current)
+        self._by_start.setdefault(b64encode(key.id[:3]).decode(), []).append(key)
+
     @property
     def current(self) -> VerifierKey:
         """The ledger's key. In a fleet, that is the one which began it."""
@@ -126,7 +136,10 @@ class Lineage:
 
     def may_join(self, key: VerifierKey) -> bool:
         retired = key in self.revoked or key in self.keys[:-1]
-        return not retired and (self.is_open or key in self.admitted or key == self.current)
+        return not retired and (self.is_open or self.is_invited(key))
+
+    def is_invited(self, key: VerifierKey) -> bool:
+        return key in self.admitted or key == self.current
 
     def is_in_force(self, key: VerifierKey) -> bool:
         return key not in self.revoked and (key == self.current or key in self.hosts)

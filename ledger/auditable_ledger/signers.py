@@ -37,8 +37,8 @@ class Fleet:
         if self.was_open:
             when = "is open" if self.is_open else "was open for a time"
             return (
-                f"Joining {when}, so anyone who can write to the database can make a key and sign, even another "
-                "history from that time on. Only checkpoints kept elsewhere bind them."
+                f"Joining {when}, so anyone who has read the digest key, in the database or on a host, can make a key "
+                "and sign, even another history from that time on. Only checkpoints kept elsewhere bind them."
             )
         return "Only admitted keys could ever join. Any of them can sign: only checkpoints kept elsewhere bind them."
 
@@ -59,4 +59,4 @@ def fleet_of(lineage: Lineage) -> Fleet | None:
         for key, host in lineage.hosts.items()
     ]
     waiting = sorted(str(key) for key in lineage.admitted if key not in lineage.hosts and key not in lineage.revoked)
-    return Fleet(hosts, lineage.is_open, lineage.was_open, waiting)
+    return Fleet(hosts, lineage.is_open, lineage.door is not None, waiting)

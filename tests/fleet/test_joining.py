@@ -1,6 +1,5 @@
 """Who gets into a fleet, and what a host refuses to build on. Hosts take turns in this process."""
 
-import contextlib
 import os
 import shutil
 import subprocess
@@ -21,29 +20,12 @@ from auditable_sdk.integrations.mcp_proxy.child import Child
 from auditable_sdk.testing import throwaway_ledger
 from postgres import execute
 from support import all_bytes, allow, client, column, echo, program, python, stop_ledger, verified
+from turns import host, pay, refusal
 
 
 @pytest.fixture
-def on(tmp_path, store):
-    @contextlib.contextmanager
-    def host(name, store=store, **variables):
-        with throwaway_ledger(tmp_path / name, store=store), pytest.MonkeyPatch.context() as patch:
-            for variable, value in variables.items():
-                patch.setenv(variable, value)
-            yield
-            stop_ledger()
-
-    return host
-
-
-def pay(invoice="1"):
-    return audit.gate(policy=allow, key="pay/{invoice}", name="pay")(lambda invoice: os.urandom(4).hex())(invoice)
-
-
-def refusal():
-    with pytest.raises(audit.LedgerUnavailable) as refused:
-        pay(os.urandom(4).hex())
-    return str(refused.value)
+def on(store):
+    return lambda name, store=store, **variables: host(name, store, **variables)
 
 
 def command(*args, exit=0):
@@ -58,9 +40,9 @@ def standings():
 
 def test_the_address_alone_joins_a_host_with_a_key_of_its_own(on):
     with on("a"):
-        receipt = pay()
+        assert pay("1")
     with on("b"):
-        assert pay() == receipt
+        assert not pay("1")
         assert standings() == ["admitted", "joined by itself"]
         events = column("select json_extract(body, '$.facts.event') from records where kind = 'fleet' order by seq")
         assert events == ["open", "join", "join"]
@@ -90,13 +72,13 @@ def test_a_founder_that_dies_leaves_the_database_empty(on, new_host):
     code = "die_at('fleet.before_founding'); audit.tool(print)(); audit.flush()"
     new_host(AUDITABLE_MODE="embedded").run(code, exit=-9)
     with on("b"):
-        pay()
+        pay("1")
         assert standings() == ["admitted"]
 
 
 def test_only_admitted_keys_join_a_closed_fleet(on):
     with on("a", AUDITABLE_JOIN="Admitted"):
-        receipt = pay()
+        assert pay("1")
     with on("b"):
         echo("waits in the spool")
         key = command("ledger", "join", exit=1).rpartition("ledger admit ")[2]
@@ -105,7 +87,7 @@ def test_only_admitted_keys_join_a_closed_fleet(on):
         assert command("ledger", "admit", key) == "Admitted.\n"
         assert "already" in command("ledger", "admit", key)
     with on("b"):
-        assert pay() == receipt
+        assert not pay("1")
         assert column("select result from steps where name = 'echo'") == ['"waits in the spool"']
         assert standings() == ["admitted", "admitted"]
         verified()
@@ -113,13 +95,13 @@ def test_only_admitted_keys_join_a_closed_fleet(on):
 
 def test_a_member_can_close_an_open_fleet_for_good(on):
     with on("a"):
-        pay()
+        pay("1")
     with on("b", AUDITABLE_JOIN="admitted"):
         assert "only admitted keys" in refusal()
     with on("a", AUDITABLE_JOIN="admitted"):
-        pay()
+        pay("1")
     with on("a", AUDITABLE_JOIN="open"):
-        pay()
+        pay("1")
     with on("b"):
         assert "only admitted keys" in refusal()
     with on("a", AUDITABLE_JOIN="yes"):
@@ -128,7 +110,7 @@ def test_a_member_can_close_an_open_fleet_for_good(on):
 
 def test_a_revoked_key_signs_no_more_and_what_it_signed_stands(on, new_host):
     with on("a"):
-        pay()
+        pay("1")
         other, code = new_host(), "audit.gate(policy=lambda state, action: (True, ''))(print)()"
         other.run(code)
         (own,) = {member.key for member in roster(client().directory)} - {other.key}
@@ -143,7 +125,7 @@ def test_a_revoked_key_signs_no_more_and_what_it_signed_stands(on, new_host):
 @pytest.mark.parametrize("point", [None, "rotate.before_key", "rotate.after_key"])
 def test_a_host_replaces_its_key_whole_or_not_at_all(on, point):
     with on("a", AUDITABLE_JOIN="admitted"):
-        receipt = pay()
+        assert pay("1")
         stop_ledger()
         rotating = f"""
             from auditable_sdk.cli import main
@@ -151,7 +133,7 @@ def test_a_host_replaces_its_key_whole_or_not_at_all(on, point):
             main(["key", "--rotate"])
         """
         python(rotating, exit=-9 if point else 0)
-        assert pay() == receipt != pay("2")
+        assert not pay("1") and pay("2")
         assert standings() == (["admitted"] if point == "rotate.before_key" else ["admitted", "revoked"])
         assert not client().directory.next_key.exists()
         verified()
@@ -176,11 +158,11 @@ def test_a_secret_in_a_name_has_one_pseudonym_on_every_host(on):
 
 def test_a_directory_serves_one_ledger(on, postgres_server):
     with on("lone", store="sqlite"):
-        pay()
+        pay("1")
     with on("lone"):
         assert "ledger migrate" in refusal()
     with on("a"):
-        pay()
+        pay("1")
     with on("a", store="sqlite"):
         assert "belongs to a fleet" in refusal()
         assert not client().directory.database.exists()
@@ -188,7 +170,7 @@ def test_a_directory_serves_one_ledger(on, postgres_server):
         with on("a", store=another):
             assert "has no records" in refusal()
         with on("b", store=another):
-            pay()
+            pay("1")
         with on("a", store=another):
             assert "belongs to another ledger" in refusal()
         with on("b", store=another):
@@ -197,7 +179,7 @@ def test_a_directory_serves_one_ledger(on, postgres_server):
 
 def test_a_running_sidecar_refuses_a_client_that_means_another_database(on, postgres_server):
     with on("a"), postgres_server.schema() as another:
-        pay()
+        pay("1")
         said = python(
             "from auditable_sdk.cli import main; os.environ['AUDITABLE_STORE'] = sys.argv[1]\n"
             "try: audit.flush()\nexcept audit.LedgerUnavailable as error: print(error)",
@@ -208,20 +190,20 @@ def test_a_running_sidecar_refuses_a_client_that_means_another_database(on, post
 
 def test_a_copy_of_a_directory_is_another_host_and_a_clone_is_refused(on, tmp_path, store):
     with on("a"):
-        pay()
+        pay("1")
         with pytest.raises(Unavailable, match="is a clone"):
             FleetWriter(located(tmp_path / "a", store))
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     with on("b"):
-        pay()
+        pay("1")
         assert len({member.host for member in roster(client().directory)}) == 2
 
 
 def test_a_host_that_finds_records_lost_stops_every_host(on, store):
     with on("a"):
-        pay()
+        pay("1")
     with on("b"):
-        pay()
+        pay("1")
         audit.flush()
     tables = [row[0] for row in execute(store, "select tablename from pg_tables where schemaname = current_schema()")]
     execute(store, ";".join(f"create table old_{name} as table {name}" for name in tables))
@@ -239,14 +221,20 @@ def test_a_host_that_finds_records_lost_stops_every_host(on, store):
     "edit",
     [
         "insert into records select seq + 1, record_id, prev_digest, kind, body from records order by seq desc limit 1",
-        "update records set record_id = md5(body) || md5(body) where seq = (select max(seq) from records)",
         "update checkpoint set note = replace(note, 'auditable/', 'auditable/x')",
+        "update records set record_id = md5(body) || md5(body) where seq = 15",
         "delete from records where seq = (select max(seq) from records)",
     ],
 )
-def test_a_running_host_signs_nothing_on_top_of_an_edit(on, store, edit):
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_host_signs_nothing_on_top_of_an_edit(on, store, edit, restarts):
     with on("a"):
-        pay()
+        pay("1")
+        for number in range(11):  # sixteen records, all under one stored node
+            echo(number)
+        assert column("select count(*) from records") == [16]
+        if restarts:
+            stop_ledger()
         execute(store, edit)
         before = execute(store, "table checkpoint")
         assert "nothing is written" in refusal()
@@ -349,5 +337,5 @@ def test_a_test_ledger_is_never_the_fleets(store, monkeypatch):
     monkeypatch.setenv("AUDITABLE_STORE", store)
     with throwaway_ledger():
         audit.configure(store=store)
-        pay()
+        pay("1")
     assert execute(store, "select count(*) from pg_tables where schemaname = current_schema()") == [(0,)]

@@ -99,7 +99,7 @@ def test_an_auditor_is_told_who_could_sign(store):
         echo(2), audit.flush()
         rotated = run("key", "--rotate").strip()
         assert run("key").strip() == first != rotated
-        assert "Joining is open, so anyone who can write to the database" in run("verify")
+        assert "Joining is open, so anyone who has read the digest key" in run("verify")
     with host("auditor", store, AUDITABLE_JOIN="admitted"):
         assert "any key may still join" in run("verify", exit=1)
     with host("a", store, AUDITABLE_JOIN="admitted"):

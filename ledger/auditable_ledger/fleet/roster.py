@@ -20,7 +20,10 @@ Standing = Literal["admitted", "joined by itself", "revoked", "unknown"]
 
 @dataclass
 class Member:
-    """A key with no host has been admitted and not yet used, or is one that a host has replaced."""
+    """A key counts as admitted only if admissions lead to it from the ledger's key.
+
+    A key with no host has been admitted and not yet used, or is one that a host has replaced.
+    """
 
     host: str | None
     name: str | None
@@ -52,4 +55,4 @@ def _standing(lineage: Lineage, key: VerifierKey | None) -> Standing:
         return "unknown"
     if key in lineage.revoked:
         return "revoked"
-    return "admitted" if key not in lineage.hosts or lineage.hosts[key].admitted else "joined by itself"
+    return "admitted" if key in lineage.vouched_for else "joined by itself"

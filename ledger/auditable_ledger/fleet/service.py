@@ -59,9 +59,8 @@ class FleetService(Service[FleetWriter]):
         return writer.leases.under_way()
 
     def tidy(self) -> bool:
-        under_way = super().tidy()
-        self.release()
-        return under_way
+        self.release()  # first, since the rest needs a sound ledger
+        return super().tidy()
 
     def release(self) -> None:
         """Delete the rows of this host's holders that have finished or died."""
@@ -152,7 +151,7 @@ class FleetService(Service[FleetWriter]):
 def _changes_something(writer: FleetWriter, ask: protocol.Manage, key: VerifierKey) -> bool:
     lineage = writer.lineage
     writer.require_in_force()
-    known = key in lineage.hosts or key in lineage.admitted or key == lineage.current
+    known = key in lineage.hosts or lineage.is_invited(key)
     if key.name != lineage.current.name:
         raise Unavailable(f"that key is for the ledger {key.name}, and this one is {lineage.current.name}.")
     if ask.what == "admit":

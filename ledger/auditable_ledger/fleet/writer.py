@@ -4,6 +4,8 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
 from .. import clock, custody, faults, merkle
 from ..address import JOIN_VARIABLE, STORE_VARIABLE, joining_setting
 from ..checkpoint import BadNote, Checkpoint, Signer, VerifierKey
@@ -96,7 +98,13 @@ class FleetWriter(Writer):
     def founding(self) -> list[Statement]:
         """What makes a ledger a fleet's. Only its own key can say so."""
         signer = self.signer
-        return [(signer, "close" if self._restricts else "open", signer.key), (signer, "join", signer.key)]
+        return [
+            (signer, "close", signer.key) if self._restricts else (signer, "open", self._door().key),
+            (signer, "join", signer.key),
+        ]
+
+    def _door(self) -> Signer:
+        return Signer(self.signer.key.name, Ed25519PrivateKey.from_private_bytes(self.digest_key.door_seed))
 
     def reload(self) -> None:
         """Start again from record 0 and the last checkpoint that this host signed."""
@@ -175,12 +183,20 @@ class FleetWriter(Writer):
             if loss := self._loss(self.frontier.size, self.frontier.root(), head):
                 self._warn_others(loss)
                 return loss
+            if not self._is_last(last_id, head):
+                return "the database does not match its own signed checkpoint"
         if (signed.size, signed.root, size) != (head.size, head.root(), head.size):
             return "the database does not match its own signed checkpoint"
-        if last_id != self.last_id and size == self.frontier.size:
-            return "the last record's id was edited"
         self.frontier, self.last_id, self._note = head, last_id, note
         return None
+
+    def _is_last(self, id: str | None, head: Frontier) -> bool:
+        """The next record will name it, and the root does not depend on it if the tree's stored nodes cover it."""
+        proof = self.store.with_nodes(lambda nodes: merkle.inclusion_proof(head.size - 1, head.size, nodes))
+        with contextlib.suppress(merkle.BadProof):
+            merkle.verify_inclusion(head.size - 1, head.size, bytes.fromhex(id or ""), proof, head.root())
+            return True
+        return False
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -258,8 +274,7 @@ class FleetWriter(Writer):
             return self.founding()
         statements: list[Statement] = []
         if key not in lineage.hosts:
-            invited = key in lineage.admitted or key == lineage.current
-            if not lineage.may_join(key) or (self._restricts and not invited):
+            if not lineage.may_join(key) or (self._restricts and not lineage.is_invited(key)):
                 raise Unavailable(
                     f"only admitted keys may join the ledger in {self.directory.shown}. "
                     f"On a host that has joined, run `auditable ledger admit {key}`."
@@ -282,7 +297,8 @@ class FleetWriter(Writer):
 
     def stage_statements(self, statements: list[Statement], batch: Batch) -> Batch:
         for signer, event, key in statements:
-            facts = fleet_facts(signer, event, key, batch.last_id, self.lineage.current)
+            door = self._door() if self.lineage.is_open else None
+            facts = fleet_facts(signer, event, key, batch.last_id, self.lineage.current, door)
             facts |= {"host": host_name()} if event == "join" else {}
             entry = Entry(Body("fleet", clock.new_id(), clock.now(), facts=facts))
             batch = self.stage([entry], batch.frontier, batch.last_id, own=True)
