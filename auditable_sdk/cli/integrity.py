@@ -108,6 +108,8 @@ def _verify_ledger(pinned: "VerifierKey | None", earlier: list[str], as_is: bool
         output.echo("The ledger itself names that key. To confirm it, pass --key with a copy kept elsewhere.")
     if earlier:
         output.echo(f"Earlier checkpoints that it extends: {len(earlier)}.")
+    elif directory.read_checkpoint() is None:
+        output.echo("There is no checkpoint here but the database's, so lost records would not show.")
     if verified.erased:
         output.echo(f"Payloads erased, each by a recorded erasure: {verified.erased}.")
     for gap in verified.gaps:

@@ -7,6 +7,9 @@ from .address import STORE_VARIABLE, Address, address_of
 from .directory import Directory
 from .errors import Unavailable
 
+# The size of what a migration leaves as `ledger.db`: one page, the smallest that SQLite has. No ledger is so small.
+STUB_BYTES = 512
+
 
 class FleetDirectory(Directory):
     store: Address
@@ -32,9 +35,15 @@ class FleetDirectory(Directory):
     def holds_ledger(self) -> bool:
         return os.path.exists(self.host) or bool(self.segments()) or self.has_tables()
 
+    def holds_sqlite_ledger(self) -> bool:
+        try:
+            return self.database.stat().st_size != STUB_BYTES
+        except OSError:
+            return False
+
     def require_usable(self) -> None:
         """With `host.json` beside it, the SQLite database is what a migration has yet to set aside."""
-        if os.path.exists(self.database) and not os.path.exists(self.host):
+        if self.holds_sqlite_ledger() and not os.path.exists(self.host):
             raise Unavailable(
                 f"{STORE_VARIABLE} is set, but {self} holds a SQLite ledger, whose keys the fleet does not know. "
                 f"Move it in with `auditable ledger migrate`, use another directory, or unset {STORE_VARIABLE}."

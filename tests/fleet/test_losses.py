@@ -45,6 +45,33 @@ def test_one_recovery_serves_every_host_but_excuses_no_later_loss(store):
         assert verified().gaps[-1]["records"] == 2
 
 
+def test_a_recovery_does_not_excuse_what_a_host_went_on_to_pay_on_the_old_primary(store):
+    for name in "ab":
+        with host(name, store):
+            pay(f"{name} early")
+    fail_over = replica(store)
+    with host("a", store):
+        pay("lost")
+    old_primary = replica(store, "old")
+    fail_over()
+    with host("a", store):
+        run("ledger", "recover")
+    new_primary = replica(store, "new")
+    old_primary()
+    with host("b", store):
+        assert pay("after the recovery")
+    new_primary()
+    with host("b", store):
+        assert "ledger recover" in refusal()
+    with host("a", store):
+        assert "ledger recover" in refusal() and "Recorded a gap" in run("ledger", "recover")
+        assert "would not show" not in run("verify")
+    with host("b", store):
+        assert pay("after the recovery") and len(verified().gaps) == 3
+    with host("auditor", store):
+        assert "would not show" in run("verify", "--as-is")
+
+
 def test_a_host_whose_admission_was_lost_cannot_recover_but_a_member_can(store):
     with host("a", store, AUDITABLE_JOIN="admitted"):
         pay("early")

@@ -1,15 +1,17 @@
 """Which of a fleet's recoveries this host has met.
 
-One that it has not met was made after all that this host signed, and so accepted the loss of any of that. The
-host notes each before it signs past it, or a later loss could hide behind an earlier recovery.
+One that it has not met accepted the loss of whatever this host had signed by then. The host notes each before it
+signs past it, or a later loss could hide behind an earlier recovery.
 """
 
+from datetime import UTC, datetime
 from hashlib import sha256
 
 from .. import clock
 from ..directory import Directory
 from ..lineage import Lineage
 from ..record import Body, Entry
+from ..stores.base import Store
 
 
 class Recoveries:
@@ -19,11 +21,15 @@ class Recoveries:
         if directory.recoveries.exists():
             self._met = {*directory.recoveries.read_text(errors="replace").split()}
 
-    def any_new(self, lineage: Lineage) -> bool:
-        return not self._met.issuperset(lineage.recoveries)
+    def excuse_loss(self, lineage: Lineage, store: Store) -> bool:
+        """Not if this host went on signing afterwards, as it can on an old primary: nobody accepted that loss."""
+        if not (new := {*lineage.recoveries} - self._met):
+            return False
+        signed_at = clock.stamp(datetime.fromtimestamp(self._directory.checkpoint.stat().st_mtime, UTC))
+        return any(body.prev_digest in new and body.at >= signed_at for body in store.own_bodies("fleet"))
 
     def meet(self, lineage: Lineage) -> None:
-        if self.any_new(lineage):
+        if not self._met.issuperset(lineage.recoveries):
             met, directory = self._met | {*lineage.recoveries}, self._directory
             directory.publish(directory.recoveries, "\n".join(sorted(met)).encode(), directory.mode(), replace=True)
             self._met = met

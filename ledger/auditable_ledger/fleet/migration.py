@@ -2,10 +2,11 @@
 
 `host.json` is the switch. Until it is there, SQLite is the ledger and the database has committed nothing. From then
 on no SQLite writer opens the directory, and whatever a crash cut short is finished by the next writer of the fleet's.
-The last step is to set `ledger.db` aside.
+The last step is to set `ledger.db` aside, and leave a stub in its place.
 """
 
 import contextlib
+import sqlite3
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +17,9 @@ from ..backup import no_writer, set_aside
 from ..custody import Custody
 from ..directory import Directory, sync_directory
 from ..errors import Unavailable, VerificationError
-from ..fleet_directory import FleetDirectory
+from ..fleet_directory import STUB_BYTES, FleetDirectory
 from ..leases import leases_of
+from ..stores import schema
 from ..stores.base import Store
 from ..stores.postgres import PostgresStore
 from ..verify import lineage_of, snapshot, verify_store
@@ -44,7 +46,7 @@ class _Source(Directory):
 
 def migrate(directory: FleetDirectory, stop: Callable[[], object]) -> Migrated:
     """`stop` ends the directory's writer."""
-    if not directory.database.exists():
+    if not directory.holds_sqlite_ledger():
         if not (directory.host.exists() and directory.has_tables()):
             raise ValueError(f"{directory} holds no SQLite ledger. Name its directory with --dir or AUDITABLE_DIR.")
         with snapshot(directory) as store:
@@ -80,7 +82,19 @@ def finish(directory: FleetDirectory) -> Migrated:
     with contextlib.closing(FleetWriter(directory)) as writer:  # which writes the records that open it to hosts
         size, key = writer.frontier.size, str(writer.lineage.current)
     faults.point("migrate.after_founding")
-    return Migrated(size, key, set_aside(directory))
+    aside = set_aside(directory)
+    _leave_stub(directory)
+    return Migrated(size, key, aside)
+
+
+def _leave_stub(directory: Directory) -> None:
+    """An earlier release knows nothing of `host.json`. It refuses a database that is newer than itself.
+
+    With none, it would make an empty one and advise `ledger recover`, which would begin a second ledger.
+    """
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        db.executescript(f"PRAGMA page_size = {STUB_BYTES}; PRAGMA user_version = {schema.VERSION}")
+        directory.publish(directory.database, db.serialize(), directory.mode())
 
 
 def _origin(directory: Directory) -> str:

@@ -35,7 +35,7 @@ class FleetService(Service[FleetWriter]):
         if self._failure and time.monotonic() < self._failure[0]:
             raise Busy(str(self._failure[1]))
         try:
-            if self.directory.database.exists() and self.directory.host.exists():
+            if self.directory.holds_sqlite_ledger() and self.directory.host.exists():
                 migration.finish(self.directory)
             return FleetWriter(self.directory)
         except Busy as error:

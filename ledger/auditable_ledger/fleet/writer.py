@@ -61,7 +61,7 @@ class FleetWriter(Writer):
             secret = self._take_digest_key()
             self.leases = LeaseRows(self.store, self._host.id, self.digest_key, leases_of(directory))
             # Only a migration leaves a ledger that is no fleet's yet. A second founding would break the chain for good.
-            if not (self.damage or self.lineage.in_fleet or directory.database.exists()):
+            if not (self.damage or self.lineage.in_fleet or directory.holds_sqlite_ledger()):
                 self.damage = self._fault = _UNFOUNDED if self.signer.key == self.lineage.current else None
             if self.damage is None:
                 self._join()
@@ -137,7 +137,7 @@ class FleetWriter(Writer):
             fault = self._loss(kept.size, kept.root, self.frontier)
         except (BadNote, Damaged) as error:
             fault = f"the database, or the checkpoint in {self.directory}, is damaged ({error})"
-        if fault and not self.damage and self.recoveries.any_new(self.lineage):
+        if fault and not self.damage and self.recoveries.excuse_loss(self.lineage, self.store):
             self._owed_gap, fault = gap_for(note, fault), None
         self._warn_others(fault)
         self._fault = self.damage = fault or self.damage
