@@ -6,7 +6,7 @@ import itertools
 from decimal import Decimal
 
 import auditable_sdk as audit
-from auditable_sdk.capture import recording, tools
+from auditable_sdk.capture import codec, recording, tools
 
 SECRET = "Zq7Dummy4Tests9Only"
 VALUES = [None, "plain", {"a": [1, 2.5, "b"]}, Decimal(1), "\ud800", f"pwd={SECRET}", {"password": SECRET}, SECRET]
@@ -30,6 +30,7 @@ def exercise():
     for value, ending in itertools.product(VALUES, ["learn", "raise", "await", *range(len(VALUES))]):
 
         def call(value=value, ending=ending):
+            codec._failures.clear()  # it goes by id, so a later exception may be masked once more by chance
             with contextlib.suppress(KeyError):
                 result = work(value, result=ending) if isinstance(ending, int) else work(value, ending)
                 return asyncio.run(result) if ending == "await" else result
