@@ -323,6 +323,8 @@ class Client:
 
 def _decoded(reply: protocol.Reply, answer: type[T]) -> T:
     if reply.outcome != "ok":
+        if reply.message.startswith("the request was malformed"):  # as an earlier release answers a newer request
+            raise Unavailable(f"{reply.message}. If the ledger process is older, run `auditable ledger stop`.")
         raise {"conflict": Conflict, "busy": Busy}.get(reply.outcome, Unavailable)(reply.message)
     return msgspec.json.decode(reply.value or b"null", type=answer)
 
