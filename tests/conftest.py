@@ -96,7 +96,8 @@ def postgres_url(postgres_server):
 
 @pytest.fixture
 def store(request):
-    return request.getfixturevalue("postgres_url") if request.config.getoption("store") == "postgres" else "sqlite"
+    in_a_fleet = request.config.getoption("store") == "postgres" or request.node.get_closest_marker("in_a_fleet")
+    return request.getfixturevalue("postgres_url") if in_a_fleet else "sqlite"
 
 
 @pytest.fixture

@@ -75,7 +75,8 @@ def run(*command, **options):
 
 def with_marks(page):
     """The ledger's page opens a backup, which is a SQLite directory."""
-    return pytest.param(page, id=page.name, marks=[pytest.mark.sqlite_only] * (page.name == "ledger.md"))
+    marks = {"ledger.md": pytest.mark.sqlite_only, "fleet.md": pytest.mark.in_a_fleet}
+    return pytest.param(page, id=page.name, marks=marks.get(page.name, ()))
 
 
 @pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks(page, "python")])

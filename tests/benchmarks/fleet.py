@@ -27,7 +27,7 @@ from subjects import PAYLOADS, work
 audit.configure(timeout=120)
 tool = audit.tool(work)
 act = audit.gate(policy=lambda state, action: (True, "ok"), key="act/{n}")(lambda n, request: work(request))
-act(f"{os.getpid()}", {})
+tool({}), audit.flush()
 print(flush=True)
 for line in sys.stdin:
     what, count = line.split()
