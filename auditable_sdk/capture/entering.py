@@ -16,10 +16,21 @@ class _Declared(Protocol):
     target: Target
 
 
+class _Call(property):
+    def __call__(self, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:  # for `type(f).__call__(f)`
+        return wrapper(*args, **kwargs)
+
+
 class _Function(Wrapper):
     """Around a plain function. wrapt's own call would first look for a `__self__`, and make an AttributeError."""
 
-    __call__ = property(operator.attrgetter("_self_call"))
+    __call__ = _Call(operator.attrgetter("_self_call"))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "__wrapped__":  # as when a test puts a stub in the function's place
+            wrapper: Any = self._self_wrapper
+            self._self_call = lambda *args, **kwargs: wrapper(value, None, args, kwargs)
 
 
 def wrap(function: Any, around: Around, declaration: _Declared) -> Any:

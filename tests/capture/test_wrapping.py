@@ -279,6 +279,16 @@ def test_cancelled_coroutine_is_recorded_as_cancelled():
     assert column("select status from steps") == ["cancelled"]
 
 
+def test_stub_put_in_the_functions_place_is_what_runs(wrap, monkeypatch):
+    decorated = wrap(lambda team: "real")
+    with monkeypatch.context() as patch:
+        patch.setattr(decorated, "__wrapped__", lambda team: "stub")
+        assert decorated("ops") == "stub"
+
+    assert type(decorated).__call__(decorated, team="ops") == "real"
+    assert column("select result from steps order by started_at") == ['"stub"', '"real"']
+
+
 @pytest.mark.parametrize("decorator", ["audit.tool", "audit.gate(policy=lambda s, a: (True, ''))"])
 def test_copies_and_pickles_are_still_decorated(decorator):
     support.python(f"""
