@@ -1,6 +1,7 @@
 """A statement written for the SQLite ledger gives the same answer on PostgreSQL."""
 
 import contextlib
+import datetime
 
 import pytest
 
@@ -9,6 +10,7 @@ import postgres
 import support
 from auditable_ledger import reader
 from auditable_ledger.errors import QueryError
+from auditable_ledger.querying import statement
 from auditable_sdk.testing import throwaway_ledger
 
 CALLS = [
@@ -79,6 +81,9 @@ SAME = [
     "with recursive n (i) as (values (1) union all select i + 1 from n where i < 2000) select i from n",
     "select json_valid(args) a, json_valid('{') b from actions where json_valid(result)",
     "select name, error, basis from steps where run_id = 'march' order by started_at; -- done",
+    "select group_concat(blind + 1) a, group_concat(-blind, ';') b, group_concat(distinct gate || '!') c from actions",
+    "select 1 as First, r.*, 1 + 1, count(*) over () from (select 1 as a, 2 as b) as r",
+    "select t.version, t.path, t.host from (select 1 as version, 2 as path, 3 as host) as t",
 ]
 WITH_VALUES = [
     ("select ? as a, ? as b, ? as c, ? as d, ? as e, ? as f", ["x", 2, 0.1, None, b"\0\xff", True]),
@@ -94,6 +99,13 @@ WITH_VALUES = [
     ),
     ("select key from actions where cost > :least and key like 'pay/1%'", {"least": "950"}),
     ("select count(*) as n from steps where run_id = ?", ["long" * 300]),
+    (
+        "select run_id == ?1 a, run_id != ?1 b, ?1 = r.run_id c, run_id is not ?1 d, run_id in ('x', ?1) e, "
+        "run_id not in (?1) f, length(?1) g, run_id between ?1 and ?1 h from runs as r order by seq",
+        ["long" * 300],
+    ),
+    ("select ? as a, ? as b", [datetime.date(2026, 3, 3), datetime.datetime(2026, 3, 3, tzinfo=datetime.UTC)]),
+    ("select 1 as n", None),
     ("select count(*) as n from steps where name = ?", ["a\0b"]),
 ]
 
@@ -140,6 +152,9 @@ def test_json_extract_works_from_any_client(both):
         ("select ?, ?", [1], "2 parameters, and 1"),
         ("select :a", {"b": 1}, "no value.*:a"),
         ("select ?", {"b": 1}, "no name"),
+        ("select ?", {1}, "a list or a dict"),
+        ("select 0x10", (), "unrecognized token"),
+        ("select 1_000", (), "unrecognized token"),
         ("select ?", [2**64], "too large"),
         ("select ?", [object()], "Give text or a number"),
         ("select ?", ["\ud800"], "surrogate"),
@@ -149,10 +164,10 @@ def test_json_extract_works_from_any_client(both):
     ],
     ids=lambda value: ascii(value)[:30] if isinstance(value, str) else "",
 )
-def test_mistake_is_a_query_error_that_names_it(ask, sql, params, said):
+def test_mistake_is_a_query_error_that_names_it(ask, sql, params, said, caplog):
     with pytest.raises(QueryError, match=said):
         ask(sql, params)
-    assert ask("select 1 as n") == [{"n": 1}]
+    assert ask("select 1 as n") == [{"n": 1}] and not caplog.records
 
 
 def test_rows_come_as_they_are_asked_for_and_statements_interleave(both):
@@ -162,3 +177,9 @@ def test_rows_come_as_they_are_asked_for_and_statements_interleave(both):
             assert row == {"i": expected}
             if expected % 500 == 0:
                 assert list(query("select ? as n", [expected])) == [{"n": expected}]
+
+
+def test_too_many_parameters_is_a_mistake_and_no_outage(ask, monkeypatch):
+    monkeypatch.setattr(statement, "MOST_PARAMETERS", 2)
+    with pytest.raises(QueryError, match=r"over 2 parameters.*json_each"):
+        ask("select ? as one, ? as too, ? as many", [1, 2, 3])

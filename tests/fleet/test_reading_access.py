@@ -64,6 +64,7 @@ REFUSED = [
     "select lo_create(0)",
     "select wipe(runs) from runs",
     "select r.wipe from runs as r",
+    "select version()",
     "select * from ledger_secret",
     'table {schema}."ledger_secret"',
     r'select * from U&"ledger\005fsecret"',
@@ -181,6 +182,22 @@ def test_time_limit_stops_the_statement_and_binds_no_later_one(url):
     with pytest.raises(TookTooLong):
         ask(url, ENDLESS, 0.05)
     assert ask(url, "select count(*) as n from generate_series(1, 1000000)") == [{"n": 1000000}]
+
+
+def test_signal_handlers_exception_reaches_the_caller_and_spoils_no_later_query(url):
+    code = f"""
+    import signal
+    def give_up(*_):
+        raise TimeoutError("mine")
+    signal.signal(signal.SIGALRM, give_up)
+    audit.query("select 1")
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    try:
+        audit.query({ENDLESS!r})
+    except TimeoutError as error:
+        print(error, audit.query("select 1 as n"))
+    """
+    assert support.python(code, env=os.environ | {"AUDITABLE_STORE": url}) == "mine [{'n': 1}]\n"
 
 
 def test_statement_ends_with_the_process_that_asked(postgres_server, url):

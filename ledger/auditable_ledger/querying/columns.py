@@ -29,7 +29,10 @@ def headings(sql: str, tokens: list[Token]) -> list[tuple[str, str]]:
 
 def named(columns: Sequence[str], written: list[tuple[str, str]]) -> list[str]:
     """`columns` are the server's names, such as "count" and "?column?". A name that recurs gets a number."""
-    if len(written) == len(columns) and not any(whole.endswith("*") for _, whole in written):
+    if stars := [place for place, (_, whole) in enumerate(written) if whole.endswith("*")]:
+        before, after = written[: stars[0]], written[stars[-1] + 1 :]
+        written = [*before, *[("", "")] * (len(columns) - len(before) - len(after)), *after]
+    if len(written) == len(columns):
         columns = [_name(column, *heading) for column, heading in zip(columns, written, strict=True)]
     names: dict[str, None] = {}
     for column in columns:
@@ -42,7 +45,7 @@ def named(columns: Sequence[str], written: list[tuple[str, str]]) -> list[str]:
 
 
 def _name(column: str, last: str, whole: str) -> str:
-    if last[:1] in ('"', "`"):
+    if not whole or last[:1] in ('"', "`"):
         return column
     if last.lower() != column.lower():
         return whole

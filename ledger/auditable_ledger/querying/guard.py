@@ -46,6 +46,11 @@ _FUNCTIONS = frozenset(
     )
 }
 
+# Likely names of columns. Were `x.f` a call, the function of that name would only compute, or takes no argument.
+_COLUMNS = frozenset(
+    {"area", "center", "family", "height", "host", "line", "money", "network", "path", "version", "width"}
+)
+
 # Keywords that may come before a parenthesis. Another can be a call in disguise: TREAT(x AS f) is f(x).
 _SYNTAX = frozenset(
     re.findall(
@@ -80,7 +85,7 @@ def screened(tokens: list[Token]) -> tuple[list[str], list[str]]:
             raise QueryError(f"{name}() is named with a schema, which a query may not do. Leave the schema out.")
         if name.startswith("pg_") or name == "ledger_secret":
             raise not_callable(name) if is_call else not_readable(name)
-        if (is_call or before.key == ".") and name not in _FUNCTIONS:
+        if (is_call or (before.key == "." and name not in _COLUMNS)) and name not in _FUNCTIONS:
             unknown.add(name)
             if is_call and name not in _SYNTAX:
                 words.add(name)

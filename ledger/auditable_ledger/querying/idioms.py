@@ -22,8 +22,8 @@ _CALLS = {
     ("iif", 3): "(CASE WHEN ? THEN ? ELSE ? END)",
     ("instr", 2): "strpos(?, ?)",
     ("round", 2): "float8(round((?)::numeric, ?))",
-    ("group_concat", 1): "string_agg(? ::text, ',')",
-    ("group_concat", 2): "string_agg(? ::text, ?)",
+    ("group_concat", 1): "string_agg(? (?)::text, ',')",
+    ("group_concat", 2): "string_agg(? (?)::text, ?)",
     ("json_group_array", 1): "text(array_to_json(coalesce(array_agg(?), '{}')))",
     ("json_extract", 2): "json_untyped(json_item(?, ?))",  # `columns.py` may take the outer call off
 }
@@ -157,6 +157,9 @@ def _calls(tokens: list[Token]) -> Iterator[Token]:
         elif template := _CALLS.get((token.key, len(arguments))):
             if token.key == "iif":
                 arguments[0] = _as_truth(arguments[0]) or arguments[0]
+            elif token.key == "group_concat":
+                cut = _at(arguments[0], 0).key in ("distinct", "all")
+                arguments[:1] = arguments[0][:cut], arguments[0][cut:]
             yield from _filled(template, *arguments)
             skip = True
         elif token.key == "json_each" and arguments and all(each.key != "::" for each in after.inside):

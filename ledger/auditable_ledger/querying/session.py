@@ -112,24 +112,26 @@ class Session:
             self._close(name)
 
     def _start(self, name: str, statement: Statement, values: list[Any]) -> psycopg.Cursor[Any]:
-        """Only a query can be declared as a cursor, and in a pipeline the server takes only one statement."""
+        """Only a query can be declared as a cursor, and with `binary` the server takes only one statement.
+
+        Not in a pipeline: leaving one, the driver logs a mistake's aftermath and hides a signal handler's exception.
+        """
         known = (self.address.url, statement.sql) in _approved
         if not known and (found := self._first(guard.CALLED, *statement.unknown_names)):
             raise guard.not_callable(found)
-        with self.raw.pipeline():
-            if not self._open:
-                self.raw.execute("BEGIN READ ONLY")
-            self._open.add(name)
-            self.raw.execute(f"DECLARE {name} NO SCROLL CURSOR FOR {statement.sql}", values)
-            if not known:
-                if found := self._first(guard.OPENED, self._schema, guard.READABLE):
-                    raise guard.not_readable(found)
-                if len(_approved) >= _MOST_REMEMBERED:
-                    _approved.clear()
-                _approved.add((self.address.url, statement.sql))
-            if statement.explains:
-                return self.raw.execute(f"EXPLAIN {statement.sql}", values)
-            return self.raw.execute(f"FETCH {_FIRST_BATCH} FROM {name}")
+        if not self._open:
+            self.raw.execute("BEGIN READ ONLY")
+        self._open.add(name)
+        self.raw.execute(f"DECLARE {name} NO SCROLL CURSOR FOR {statement.sql}", values, binary=True)
+        if not known:
+            if found := self._first(guard.OPENED, self._schema, guard.READABLE):
+                raise guard.not_readable(found)
+            if len(_approved) >= _MOST_REMEMBERED:
+                _approved.clear()
+            _approved.add((self.address.url, statement.sql))
+        if statement.explains:
+            return self.raw.execute(f"EXPLAIN {statement.sql}", values)
+        return self.raw.execute(f"FETCH {_FIRST_BATCH} FROM {name}")
 
     def _first(self, sql: str, *values: object) -> Any:
         return self.raw.execute(sql, values).fetchall()[0][0]

@@ -1,8 +1,9 @@
 """One statement, made ready for PostgreSQL, and the values for its parameters. No I/O."""
 
+import datetime
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -12,10 +13,12 @@ from ..record import NUL_SHOWN
 from ..stores.fitting import fit
 from . import ONE_SELECT, columns, guard
 from .idioms import respelled, with_lookups
-from .tokens import Token, in_context, parsed, written
+from .tokens import NOTHING, Token, in_context, parsed, split, written
 
 LONGEST = 1_000_000
+MOST_PARAMETERS = 65_535
 _NAMES = "run_id", "step_id", "parent_id", "action_id", "resource", "depends_on"
+_EQUALITIES = "=", "==", "<>", "!=", "is"
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ class Statement:
     headings: list[tuple[str, str]]
     unknown_names: tuple[list[str], list[str]]
 
-    def values(self, params: Sequence[Any] | Mapping[str, Any]) -> list[Any]:
+    def values(self, params: Sequence[Any] | Mapping[str, Any] | None) -> list[Any]:
+        params = () if params is None else params
         if isinstance(params, Mapping):
             for slot in self.slots:
                 if slot.name is None:
@@ -43,12 +47,16 @@ class Statement:
                 if slot.name not in params:
                     raise QueryError(f"no value was given for the parameter :{slot.name}.")
             return [_value(params[str(slot.name)], slot) for slot in self.slots]
+        if not (hasattr(params, "__len__") and hasattr(params, "__getitem__")):
+            raise QueryError(f"the parameters are of type {type(params).__name__}. Give a list or a dict.")
         if len(params) != (wanted := max([0, *(slot.position for slot in self.slots)])):
             raise QueryError(f"the statement has {wanted} parameters, and {len(params)} values were given.")
         return [_value(params[slot.position - 1], slot) for slot in self.slots]
 
 
 def _value(value: Any, slot: Slot) -> Any:
+    if type(value) in (datetime.date, datetime.datetime):  # as the sqlite3 module spells them
+        value = str(value)
     if not (value is None or isinstance(value, str | int | float | bytes | bytearray | memoryview)):
         raise QueryError(f"parameter {slot.name or slot.position} is a {type(value).__name__}. Give text or a number.")
     if isinstance(value, float) and math.isnan(value):
@@ -64,12 +72,27 @@ def _value(value: Any, slot: Slot) -> Any:
     return Decimal(repr(float(value))) if isinstance(value, float) else value
 
 
+def _beside_names(tokens: list[Token]) -> Iterator[Token]:
+    """The tokens that are compared with a column of names: on either side of it, in a list, or as its bounds."""
+    for place, token in enumerate(tokens):
+        yield from _beside_names(token.inside)
+        sign, other, *rest = [each for each in tokens[place + 1 : place + 6] if each.key != "not"] + [NOTHING] * 4
+        if token.name in _NAMES and sign.key == "in":
+            yield from (item[0] for item in split(other.inside) if len(item) == 1)
+        elif token.name in _NAMES and sign.key == "between":
+            yield from (other, rest[1])
+        elif token.name in _NAMES and sign.key in _EQUALITIES:
+            yield other
+        elif sign.key in _EQUALITIES and (rest[1] if rest[0].key == "." else other).name in _NAMES:
+            yield token
+
+
 def _numbered(tokens: list[Token]) -> list[Slot]:
     """Positions are counted as SQLite counts them."""
     slots: dict[Slot, int] = {}
     positions: dict[str, int] = {}
     highest = 0
-    ordered = [*in_context(tokens)]
+    ordered, names = [*in_context(tokens)], {token.start for token in _beside_names(tokens)}
     for place, (before, token, after) in enumerate(ordered):
         if token.kind != "parameter":
             continue
@@ -81,10 +104,12 @@ def _numbered(tokens: list[Token]) -> list[Slot]:
         highest, use = max(highest, position), "limit" * (before.key == "limit")
         if after.key == "is" and "null" in [each[1].key for each in ordered[place + 2 : place + 4]]:
             use = "null"  # from which the server could not tell its type
-        elif before.key in ("=", "<>") and ordered[place - 1][0].name in _NAMES:
+        elif token.start in names:
             use = "name"
         number = slots.setdefault(Slot(position, name, use), len(slots) + 1)
         token.text = f"${number}" + "::text" * (use == "null")
+    if len(slots) > MOST_PARAMETERS:
+        raise QueryError(f"the statement has over {MOST_PARAMETERS:,} parameters. Pass one JSON list to json_each.")
     return [*slots]
 
 
