@@ -189,10 +189,10 @@ def test_every_page_fits_a_phone_and_is_legible_light_and_dark(desk, page):
     step = support.column("select step_id from actions where status = 'compensated'")[0]
     pages = ["reviews", "decided", f"action?id={held}", "runs", f"run?id=invoice-4469&step={step}", "resources"]
     pages += ["resource?name=budget/ops", "rested?name=budget/ops", "sql", "integrity", "nowhere"]
-    page.set_viewport_size({"width": 360, "height": 640})
+    page.set_viewport_size({"width": 320, "height": 640})
     for found in pages:
         page.goto(page.root + found)
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360, found
+        assert page.evaluate("document.documentElement.scrollWidth") <= 320, found
         for scheme in "light", "dark":
             page.emulate_media(color_scheme=scheme)
             assert page.evaluate(FAULTS) == [], (found, scheme)
