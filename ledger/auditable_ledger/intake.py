@@ -155,7 +155,7 @@ Targets = dict[Segment, int]
 
 
 def oldest_of_each_process(targets: Targets) -> Targets:
-    """This keeps each process's records in order, and lets a long backlog be deleted as it drains."""
+    """So each process's targets are committed in order, and a long backlog is deleted as it drains."""
     oldest: dict[str, Segment] = {}
     for segment in sorted(targets, key=lambda segment: (len(segment.name), segment.name)):
         oldest.setdefault(clock.series_of(segment.name), segment)
