@@ -1,16 +1,14 @@
 """One log in PostgreSQL, fed by one, two and four sidecars, beside bare COPY of the same rows."""
 
 import contextlib
-import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from report import heading
+from report import figure, heading, latency, p99, ratio
+from workers import Worker, during, ingest
 
 sys.path.append(str(Path(__file__).parents[1]))
 import postgres
@@ -19,29 +17,6 @@ from auditable_ledger.fleet_directory import located
 from auditable_ledger.stores.postgres_schema import COLUMNS
 
 SIDECARS = 1, 2, 4
-AIM = 0.4
-HOST = """
-import json, os, sys, time
-import auditable_sdk as audit
-from subjects import PAYLOADS, work
-audit.configure(timeout=120)
-tool = audit.tool(work)
-act = audit.gate(policy=lambda state, action: (True, "ok"), key="act/{n}")(lambda n, request: work(request))
-tool({}), audit.flush()
-print(flush=True)
-for line in sys.stdin:
-    what, count = line.split()
-    times = []
-    for n in range(int(count)):
-        if what == "observe":
-            tool(PAYLOADS["fields"])
-        else:
-            start = time.perf_counter()
-            act(f"{os.getpid()}-{n}", PAYLOADS["fields"])
-            times.append(time.perf_counter() - start)
-    audit.flush()
-    print(json.dumps(times), flush=True)
-"""
 EVIDENCE = "records", "payloads"
 
 
@@ -51,46 +26,59 @@ def main(folder, quick):
     if not postgres.programs():
         print("PostgreSQL is not installed, so this part is skipped.")
         return
-    found = {count: [] for count in SIDECARS}
+    found, copies = {count: [] for count in SIDECARS}, []
     # Not in `folder`, which the server's user may be unable to reach.
     with postgres.Server(parent="/var/tmp") as server:
         for _ in range(rounds):
             for count in SIDECARS:
-                with server.schema() as url, tempfile.TemporaryDirectory(dir=folder) as home:
-                    ours = measure(Path(home), url, count, total, gated)
-                    found[count].append((*ours, copy_rate(url, EVIDENCE), copy_rate(url, COLUMNS)))
-    for count, runs in found.items():
-        rate, gates, median, p99, bare, every = map(statistics.median, zip(*runs, strict=True))
-        print(f"{count} sidecars: {gates:,.0f} gated calls/s, median {median:.1f} ms, p99 {p99:.1f} ms")
-        print(f"  ingest                            {rate:9,.0f} records/s")
-        outcome = "met" if rate / bare >= AIM else "MISSED"
-        print(f"  bare COPY of records and payloads {bare:9,.0f}/s   {rate / bare:.3f}  aim >= {AIM}: {outcome}")
-        print(f"  bare COPY of every table's rows   {every:9,.0f}/s   {rate / every:.3f}", flush=True)
+                with fleet(server, folder, count) as (url, hosts):
+                    found[count].append(measure(url, hosts, total, gated))
+                    copies.append((copy_rate(url, EVIDENCE), copy_rate(url, COLUMNS)))
+        # The rows are alike however many hosts wrote them, and one slow COPY would flatter the run beside it.
+        bare, every = map(statistics.median, zip(*copies, strict=True))
+        figure("bare COPY of records and payloads", bare, "records/s")
+        print(f"  (from {min(copies)[0]:,.0f} to {max(copies)[0]:,.0f} in {len(copies)} turns)")
+        figure("bare COPY of every table's rows", every, "records/s")
+        for count, runs in found.items():
+            rate, gates, median, high = map(statistics.median, zip(*runs, strict=True))
+            print(f"{count} sidecars: {gates:,.0f} gated calls/s, median {median:.1f} ms, p99 {high:.1f} ms")
+            figure("  ingest", rate, "records/s")
+            ratio("ingest / COPY of records and payloads", rate / bare, at_least=0.4)
+            ratio("ingest / COPY of every table's rows", rate / every)
+
+        heading("Gated calls on one host, a tenth of a second apart, while another floods")
+        with fleet(server, folder, 2) as (_, (gates, flood)):
+            idle, beside, spent = [], [], 0
+            for _ in range(rounds):
+                idle += [time for _ in range(20) for time in gates.ask("gate", 1, 0.1)]
+                start = time.perf_counter()
+                beside += during(flood, ("observe_durably", total), gates, ("gate", 1, 0.1))
+                spent += time.perf_counter() - start
+        latency("on an idle ledger", idle)
+        latency("beside the flood", beside)
+        figure("the flood's ingest", rounds * total / spent, "records/s")
 
 
-def measure(home, url, count, total, gated):
-    with contextlib.ExitStack() as stack:
+@contextlib.contextmanager
+def fleet(server, folder, count):
+    with server.schema() as url, tempfile.TemporaryDirectory(dir=folder) as home, contextlib.ExitStack() as stack:
         hosts = []
         for number in range(count):
-            stack.callback(Client(located(home / str(number), url)).stop)
-            variables = {"AUDITABLE_DIR": str(home / str(number)), "AUDITABLE_STORE": url, "AUDITABLE_MODE": "sidecar"}
-            options = {"cwd": Path(__file__).parent, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            command = [sys.executable, "-c", HOST]
-            hosts.append(stack.enter_context(subprocess.Popen(command, env=os.environ | variables, **options)))
-        for host in hosts:
-            host.stdout.readline()
+            stack.callback(Client(located(Path(home, str(number)), url)).stop)
+            hosts.append(Worker(stack, "Agent", Path(home, str(number)), url))
+        ingest(hosts, count)  # each joins
+        yield url, hosts
 
-        def together(what, calls):
-            start = time.perf_counter()
-            for host in hosts:
-                print(what, calls // count, file=host.stdin, flush=True)
-            times = [seconds * 1000 for host in hosts for seconds in json.loads(host.stdout.readline())]
-            return calls / (time.perf_counter() - start), times
 
-        rate, _ = together("observe", total)
-        gates, times = together("gate", gated)
-    assert postgres.execute(url, "select count(*) from step_rows") == [(total + gated + count,)]
-    return rate, gates, statistics.median(times), statistics.quantiles(times, n=100)[98]
+def measure(url, hosts, total, gated):
+    rate = total / ingest(hosts, total)
+    start = time.perf_counter()
+    for host in hosts:
+        host.send("gate", gated // len(hosts))
+    times = [nanoseconds / 1e6 for host in hosts for nanoseconds in host.receive()]
+    gates = gated / (time.perf_counter() - start)
+    assert postgres.execute(url, "select count(*) from step_rows") == [(total + gated + len(hosts),)]
+    return rate, gates, statistics.median(times), p99(times)
 
 
 def copy_rate(url, tables):

@@ -4,7 +4,7 @@ import contextlib
 import statistics
 
 from report import heading, latency, megabytes, p99, ratio, stop_ledger
-from workers import Worker
+from workers import Worker, during
 
 from auditable_ledger.client import Client
 from auditable_ledger.directory import Directory
@@ -25,12 +25,7 @@ def main(folder, quick):
             idle, beside = [], []
             for _ in range(rounds):
                 idle += [time for _ in range(20) for time in gates.ask("gate", *pace)]
-                flood.send("observe", each)
-                latest = []
-                while not flood.has_answered():  # only calls that the flood outlasted count
-                    beside += latest
-                    latest = gates.ask("gate", *pace)
-                flood.receive()
+                beside += during(flood, ("observe", each), gates, ("gate", *pace))
                 flood.ask("flush")
             latency("on an idle ledger", idle)
             latency("beside the flood", beside)

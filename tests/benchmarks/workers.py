@@ -48,11 +48,22 @@ def ingest(clients, total):
     return time.perf_counter() - start
 
 
+def during(busy, task, worker, question):
+    """The answers that one worker gives, again and again, while another is at its task. Only whole ones count."""
+    busy.send(*task)
+    answers, latest = [], []
+    while not busy.has_answered():
+        answers += latest
+        latest = worker.ask(*question)
+    busy.receive()
+    return answers
+
+
 class Agent:
-    def __init__(self, folder):
+    def __init__(self, folder, store="sqlite"):
         import auditable_sdk as audit
 
-        audit.configure(dir=folder, mode="sidecar")
+        audit.configure(dir=folder, mode="sidecar", store=store)
         self.flush = audit.flush
         self._tool = audit.tool(work)
         gate = audit.gate(policy=lambda state, action: (True, "ok"), key="act/{name}")
