@@ -27,7 +27,7 @@ from .peers import Peer, Peers
 from .protocol import Reply
 from .publishing import Publisher
 from .record import encode
-from .service import Service
+from .service import BATCHES_BESIDE_GATES, LARGE_BATCH, Service
 from .solo_service import SoloService
 
 POLL = 0.1
@@ -36,8 +36,6 @@ HEARTBEAT = 0.2
 RETRY_AFTER = 1.0
 CHORES_EVERY = 1.0
 KEYLESS_LIFE = 2.0
-# A gate waits for the batch in hand. Pairs of seconds since the last gate, and the bytes in a batch until then.
-BATCHES_BESIDE_GATES = (0.05, 24 << 10), (60, 256 << 10)
 _OK = Reply("ok")
 
 
@@ -119,7 +117,7 @@ class Server:
             with contextlib.suppress(Unavailable):
                 self._service.intake.refresh()
                 while targets := self._service.intake.everything():
-                    self._service.drain(targets, self._service.large_batch)
+                    self._service.drain(targets, LARGE_BATCH)
                 self._service.tidy()
 
     def _turn(self) -> None:
@@ -204,7 +202,7 @@ class Server:
                     targets[segment] = max(end, targets.get(segment, 0))
         try:
             if targets:
-                self._service.drain(targets, self._service.large_batch if gates else self._batch_size())
+                self._service.drain(targets, LARGE_BATCH if gates else self._batch_size())
         except Unavailable as error:
             for request in waiting:
                 self._reply(request.peer, _failure(error))
@@ -230,7 +228,7 @@ class Server:
 
     def _batch_size(self) -> int:
         quiet = time.monotonic() - self._last_gate
-        return next((size for seconds, size in BATCHES_BESIDE_GATES if quiet < seconds), self._service.large_batch)
+        return next((size for seconds, size in BATCHES_BESIDE_GATES if quiet < seconds), LARGE_BATCH)
 
     def _background(self) -> None:
         now = time.monotonic()

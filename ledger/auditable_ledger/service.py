@@ -18,6 +18,9 @@ from .stores import questions
 from .stores.questions import Standing
 from .writer import Writer
 
+LARGE_BATCH = 2 << 20
+# A gate waits for the batch in hand. Pairs of seconds since the last gate, and the bytes in a batch until then.
+BATCHES_BESIDE_GATES = (0.05, 24 << 10), (60, 256 << 10)
 _WORTH_READING_AHEAD = 128 << 10
 
 log = logging.getLogger("auditable")
@@ -29,8 +32,6 @@ W = TypeVar("W", bound=Writer)
 
 
 class Service(abc.ABC, Generic[W]):
-    large_batch = 2 << 20
-
     def __init__(self, directory: Directory) -> None:
         self.directory = directory
         self.intake = Intake(directory)
@@ -152,7 +153,7 @@ class Service(abc.ABC, Generic[W]):
         """A holder spools its outcome, if it must, before it lets go. So look only once it is seen to be gone."""
         self.intake.refresh()
         while targets := self.intake.urgent():
-            self.drain(targets, self.large_batch)
+            self.drain(targets, LARGE_BATCH)
 
     def _require_all_read(self) -> None:
         self.tidy()

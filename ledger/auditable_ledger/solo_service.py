@@ -7,7 +7,7 @@ from .address import STORE_VARIABLE
 from .directory import Directory
 from .errors import Busy, LedgerError, Locked, Unavailable
 from .recovery import recover
-from .service import Service
+from .service import LARGE_BATCH, Service
 from .solo import SoloWriter
 from .stores import questions
 from .stores.questions import Standing
@@ -71,7 +71,7 @@ class SoloService(Service[SoloWriter]):
         self.intake.refresh()
         targets = self.intake.everything()
         while targets := {segment: end for segment, end in targets.items() if segment.done < end}:
-            self.drain(targets, self.large_batch)
+            self.drain(targets, LARGE_BATCH)
         self._require_all_read()
         with self._writing() as writer:
             self._scrub.attempt(writer, self.intake)

@@ -5,17 +5,21 @@ from hashlib import sha256
 
 import psycopg
 import pytest
+from msgspec import Raw
 
 import auditable_sdk as audit
 from auditable_ledger import clock
 from auditable_ledger.errors import Locked, Unavailable
 from auditable_ledger.fleet import leases
 from auditable_ledger.fleet.roster import roster
+from auditable_ledger.fleet.service import FleetService
 from auditable_ledger.fleet.writer import FleetWriter
 from auditable_ledger.fleet_directory import located
 from auditable_ledger.leases import Holder, alive, leases_of
 from auditable_ledger.protocol import Lease
 from auditable_ledger.record import Body, Change, Entry
+from auditable_ledger.service import LARGE_BATCH
+from auditable_ledger.spool import Spool
 from auditable_ledger.stores import questions
 from auditable_sdk.testing import throwaway_ledger
 from postgres import execute
@@ -185,3 +189,19 @@ def test_a_refusal_reads_no_action_but_the_holders(other, tmp_path, store):
             before = third.store.value(read)
             assert third.leases._rivals(third.store.value("SELECT names FROM leases"))
             assert third.store.value(read) - before <= 2
+
+
+@pytest.mark.parametrize(("seconds_ago", "records"), [(None, 10), (90, 10), (1, 3)])
+def test_batches_are_small_for_a_minute_after_another_host_acts(other, tmp_path, store, seconds_ago, records):
+    if seconds_ago:
+        at = clock.after(clock.now(), -seconds_ago)
+        assert not other.commit([Entry(Body("action", "theirs", at, "run", action=Change("theirs", "blocked", 0)))])
+    directory = located(tmp_path / "flooding", store)
+    directory.create()
+    with contextlib.closing(Spool(directory)) as spool, contextlib.closing(FleetService(directory)) as service:
+        for _ in range(10):
+            spool.append(Entry(Body("step", clock.new_id(), clock.now()), args=Raw(b'"%s"' % (b"x" * 100_000))))
+        before = service.size()
+        service.intake.refresh()
+        service.drain(service.intake.everything(), LARGE_BATCH)
+        assert service.size() - before == records

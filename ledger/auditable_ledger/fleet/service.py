@@ -3,12 +3,14 @@
 import contextlib
 import time
 
-from .. import protocol
+from .. import clock, protocol
 from ..checkpoint import BadNote, VerifierKey
 from ..directory import Directory
 from ..errors import Busy, LedgerError, Locked, Unavailable
 from ..fleet_directory import FleetDirectory
-from ..service import Service
+from ..intake import Targets
+from ..service import BATCHES_BESIDE_GATES, LARGE_BATCH, Service
+from ..stores import questions
 from ..stores.questions import Standing
 from . import migration
 from .erasure import erase
@@ -21,8 +23,6 @@ _RECONNECT_AFTER = 0.1
 
 
 class FleetService(Service[FleetWriter]):
-    # Every other host waits while a batch is committed.
-    large_batch = 1 << 20
     directory: FleetDirectory
 
     def __init__(self, directory: Directory) -> None:
@@ -57,6 +57,15 @@ class FleetService(Service[FleetWriter]):
 
     def _under_way(self, writer: FleetWriter) -> tuple[dict[str, Standing], dict[str, Standing]]:
         return writer.leases.under_way()
+
+    def drain(self, targets: Targets, limit: int) -> None:
+        """The gates of every other host wait for the batch in hand too."""
+        seconds, size = BATCHES_BESIDE_GATES[-1]
+        if min(limit, sum(end - segment.done for segment, end in targets.items())) > size:
+            with self._writing() as writer:
+                if questions.last_action_began_after(writer.store, clock.after(clock.now(), -seconds)):
+                    limit = size
+        super().drain(targets, limit)
 
     def tidy(self) -> bool:
         self.release()  # first, since the rest needs a sound ledger
@@ -133,7 +142,7 @@ class FleetService(Service[FleetWriter]):
             self.intake.refresh()
             targets = self.intake.everything()
             while targets := {segment: end for segment, end in targets.items() if segment.done < end}:
-                self.drain(targets, self.large_batch)
+                self.drain(targets, LARGE_BATCH)
             self._require_all_read()
         with self._writing() as writer:
             if owed:

@@ -37,6 +37,10 @@ def under_way(store: Store) -> dict[str, Standing]:
     return {row[0]: Standing(*row[1:]) for row in rows}
 
 
+def last_action_began_after(store: Store, moment: str) -> bool:
+    return bool(store.value("SELECT started_at > ? FROM actions ORDER BY seq DESC LIMIT 1", moment))
+
+
 def owner_of_key(store: Store, key_digest: str) -> str | None:
     sql = "SELECT action_id FROM actions WHERE key_digest = ?"
     row = store.db.execute(sql, (key_digest,)).fetchone()
