@@ -22,6 +22,7 @@ import auditable_sdk as audit
 import bank
 import payments
 from auditable_ledger.client import Client
+from auditable_ledger.errors import Unavailable
 from auditable_ledger.fleet_directory import located
 from auditable_ledger.verify import verify
 from auditable_sdk.capture import settings
@@ -87,7 +88,7 @@ def answer_reviews():
 
 def watcher(chance):
     while True:
-        with contextlib.suppress(audit.LedgerUnavailable):
+        with contextlib.suppress(audit.LedgerUnavailable, Unavailable):  # the second is a query's
             audit.sweep()
             answer_reviews()
         time.sleep(chance.uniform(0, 0.2))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 
 from auditable_ledger import reader
+from auditable_ledger.errors import Busy
 
 from ..capture import settings
 from ..capture.reading import catch_up
@@ -19,13 +20,16 @@ def follow(run_id: str, idle: float | None = None) -> Iterator[RunReport]:
     seen, changed_at = None, time.monotonic()
     while True:
         began = time.monotonic()
-        latest = _version(run_id)
-        if latest != seen:
-            seen = latest
-            yield analyze_run(run_id)
-            changed_at = time.monotonic()
-        elif idle is not None and began - changed_at >= idle:
-            return
+        is_overdue = idle is not None and began - changed_at >= idle
+        try:
+            if (latest := _version(run_id)) != seen:
+                yield analyze_run(run_id)
+                seen, changed_at = latest, time.monotonic()
+            elif is_overdue:
+                return
+        except Busy:  # a fleet's database may be restarting
+            if is_overdue:
+                raise
         time.sleep(max(_PAUSE, min(time.monotonic() - began, 5)))  # a long run must not keep a core busy
 
 

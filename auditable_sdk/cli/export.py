@@ -12,6 +12,7 @@ import click
 
 from auditable_ledger import clock, reader
 from auditable_ledger.directory import Directory
+from auditable_ledger.errors import Busy
 
 from ..capture import settings
 from ..capture.reading import catch_up, query
@@ -112,25 +113,26 @@ def _check_paths(directory: Directory, *paths: Path | None) -> None:
 
 def _keep_exporting(sink: records.Sink, cursor: Cursor, run: str | None, follow: bool) -> None:
     stopped: Callable[[], bool] = stopped_by_signal() if follow else lambda: False
-    directory, failures = settings.client().directory, 0
+    directory, failures, absent = settings.client().directory, 0, ""
     while not stopped():
         pause, before = _POLL, cursor.position
         try:
             catch_up()
             with reader.reading(directory) as select:
                 records.export(select, sink, cursor, run, stopped)
-        except Unreachable as error:
+        except (Unreachable, Busy) as error:
             failures = 1 if cursor.position != before else failures + 1
+            absent, wait = ("receiver", error.wait) if isinstance(error, Unreachable) else ("ledger", 0.0)
             if not follow and failures == _TRIES:
                 raise
             if follow and failures == 1:
                 output.echo(f"{clock.now()} {output.text(error)} Trying again until it answers.", err=True)
-            pause = max(error.wait, _PAUSES[min(failures, len(_PAUSES)) - 1])
+            pause = max(wait, _PAUSES[min(failures, len(_PAUSES)) - 1])
         else:
             if not follow:
                 return
             if failures:
-                output.echo(f"{clock.now()} the receiver is back", err=True)
+                output.echo(f"{clock.now()} the {absent} is back", err=True)
             failures = 0
         wake = time.monotonic() + pause
         while not stopped() and (left := wake - time.monotonic()) > 0:

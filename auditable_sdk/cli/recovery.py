@@ -10,6 +10,7 @@ from collections.abc import Callable
 import click
 
 from auditable_ledger import clock
+from auditable_ledger.errors import Busy
 
 from ..capture.durations import seconds
 from ..gate.errors import LedgerUnavailable
@@ -87,7 +88,7 @@ def _watch(sweep_once: Pass, pause: float, as_json: bool) -> None:
         try:
             existing_ledger()
             sweep_once(stopped, results)
-        except (LedgerUnavailable, BadInput) as error:
+        except (LedgerUnavailable, Busy, BadInput) as error:
             trouble = str(error)
         before, found = known, results.oldest_first()
         known = (before if trouble else {}) | {r.action_id: (r.verdict, r.status, r.error) for r in found}
