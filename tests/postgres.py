@@ -38,8 +38,11 @@ class Server:
             user = pwd.getpwnam("nobody")
             os.chown(self.home, user.pw_uid, user.pw_gid)
             self._as |= {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        # Bound but not listening, it lets the server have the port, and keeps it from all others until the end.
+        self._reserved = socket.socket()
+        self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reserved.bind(("127.0.0.1", 0))
+        self.port = self._reserved.getsockname()[1]
         self.url = f"postgresql://ledger:{PASSWORD}@127.0.0.1:{self.port}/ledger"
         self.superuser_url = f"postgresql://admin@/ledger?host={self.home}&port={self.port}"
         self._process, self._names = None, itertools.count()
@@ -59,6 +62,7 @@ class Server:
 
     def __exit__(self, *_):
         self.crash()
+        self._reserved.close()
         shutil.rmtree(self.home)
 
     def _connect(self, database):
