@@ -160,6 +160,14 @@ class Service(abc.ABC, Generic[W]):
         for problem in self.intake.unreadable.values():
             raise Unavailable(f"{problem}. Check its permissions.")
 
+    def _read_every_frame(self) -> None:
+        """After a restart, frames that were committed long ago are known to be so only once they are read again."""
+        self.intake.refresh()
+        targets = self.intake.everything()
+        while targets := {segment: end for segment, end in targets.items() if segment.done < end}:
+            self.drain(targets, LARGE_BATCH)
+        self._require_all_read()
+
     def _privileged(self, ask: protocol.Privileged) -> object:
         if not self.directory.permit(encode(ask)).exists():
             raise Unavailable(f"only a user who can write to {self.directory} may erase, or manage its keys.")

@@ -7,7 +7,7 @@ from .address import STORE_VARIABLE
 from .directory import Directory
 from .errors import Busy, LedgerError, Locked, Unavailable
 from .recovery import recover
-from .service import LARGE_BATCH, Service
+from .service import Service
 from .solo import SoloWriter
 from .stores import questions
 from .stores.questions import Standing
@@ -67,12 +67,7 @@ class SoloService(Service[SoloWriter]):
             self._scrub.failed(error)
 
     def _try_scrub(self) -> None:
-        # After a restart, frames that were committed long ago are known to be so only once they are read again.
-        self.intake.refresh()
-        targets = self.intake.everything()
-        while targets := {segment: end for segment, end in targets.items() if segment.done < end}:
-            self.drain(targets, LARGE_BATCH)
-        self._require_all_read()
+        self._read_every_frame()
         with self._writing() as writer:
             self._scrub.attempt(writer, self.intake)
 

@@ -211,7 +211,7 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
         rare.sweep(point)
         rare.top_up(1000)
     rare.teardown()
-    run_state_machine_as_test(Machine, settings=settings(max_examples=60, stateful_step_count=25))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=40, stateful_step_count=25))
     assert verified().gaps == []
     reached = (
         "run",

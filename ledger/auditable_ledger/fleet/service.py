@@ -9,7 +9,7 @@ from ..directory import Directory
 from ..errors import Busy, LedgerError, Locked, Unavailable
 from ..fleet_directory import FleetDirectory
 from ..intake import Targets
-from ..service import BATCHES_BESIDE_GATES, LARGE_BATCH, Service
+from ..service import BATCHES_BESIDE_GATES, Service
 from ..stores import questions
 from ..stores.questions import Standing
 from . import migration
@@ -138,12 +138,7 @@ class FleetService(Service[FleetWriter]):
         with self._writing() as writer:
             head, owed = writer.last_id, scrub.owes_directory(writer)
         if owed:
-            # After a restart, frames that were committed long ago are known to be so only once they are read again.
-            self.intake.refresh()
-            targets = self.intake.everything()
-            while targets := {segment: end for segment, end in targets.items() if segment.done < end}:
-                self.drain(targets, LARGE_BATCH)
-            self._require_all_read()
+            self._read_every_frame()
         with self._writing() as writer:
             if owed:
                 scrub.clean(self.intake)
