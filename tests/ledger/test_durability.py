@@ -12,6 +12,7 @@ from support import (
     echo,
     finish,
     kill_sidecar,
+    opening_records,
     python,
     start,
     statuses,
@@ -48,7 +49,6 @@ def test_an_uncaught_exception_ends_the_program_and_is_recorded(either):
     ]
 
 
-@pytest.mark.sqlite_only
 def test_killing_the_sidecar_again_and_again_loses_and_repeats_nothing(sidecar):
     for n in range(4000):
         echo(n)
@@ -56,7 +56,7 @@ def test_killing_the_sidecar_again_and_again_loses_and_repeats_nothing(sidecar):
             wait_until(client().status)
             kill_sidecar()
             audit.flush()
-    assert results() == list(range(4000)) and verified().records == 4001
+    assert results() == list(range(4000)) and verified().records == opening_records() + 4000
 
 
 def test_calls_survive_the_death_of_both_before_anything_was_committed(sidecar):
@@ -173,13 +173,12 @@ def test_records_wait_in_memory_while_the_disk_refuses_and_overflow_is_a_gap(sid
     assert 10 < len(kept) < 200 and kept == list(range(len(kept))) and gap["records"] == 200 - len(kept)
 
 
-@pytest.mark.sqlite_only
 def test_a_database_locked_past_the_timeout_refuses_before_the_action(sidecar, payments, funds):
     payments.pay("ops", "1", Decimal(1))
     audit.configure(timeout=1)
     with database(sidecar) as db:
         db.execute("begin immediate")
-        with pytest.raises(audit.LedgerUnavailable, match="locked by another connection"):
+        with pytest.raises(audit.LedgerUnavailable, match=r"locked by another connection|waiting for postgresql:"):
             payments.pay("ops", "2", Decimal(1))
         assert echo(5) == 5
         assert funds.paid() == ["1"]

@@ -21,6 +21,7 @@ from support import (
     finish,
     is_alive,
     kill_sidecar,
+    opening_records,
     python,
     spawn,
     start,
@@ -47,18 +48,16 @@ def sidecars_of(directory):
     return found
 
 
-@pytest.mark.sqlite_only
 def test_the_first_record_starts_a_private_separate_process(sidecar):
     assert not sidecar.dir.exists()
     echo(1)
-    wait_until(lambda: (sidecar.dir / "ledger.db").exists())
+    wait_until(lambda: (sidecar.dir / "checkpoint").exists())
     status = cli_json("ledger", "status")
     assert status["running"] and status["pid"] != os.getpid() and os.getsid(status["pid"]) != os.getsid(0)
     assert stat.S_IMODE(sidecar.dir.stat().st_mode) == 0o700
     assert [path.name for path in sidecar.dir.rglob("*") if path.stat().st_mode & 0o077] == []
 
 
-@pytest.mark.sqlite_only
 def test_records_reach_the_database_with_no_flush(sidecar):
     python("audit.tool(lambda: 1)(); os._exit(0)")
 
@@ -66,7 +65,7 @@ def test_records_reach_the_database_with_no_flush(sidecar):
         with database(sidecar) as db:
             return db.execute("select count(*) from records").fetchone()[0]
 
-    wait_until(lambda: (sidecar.dir / "checkpoint").exists() and count() == 2)
+    wait_until(lambda: (sidecar.dir / "checkpoint").exists() and count() == opening_records() + 1)
 
 
 def test_stop_returns_once_it_has_gone(sidecar):
@@ -144,7 +143,6 @@ os.environ["PYTHONPATH"] = os.getcwd()
 
 
 @linux
-@pytest.mark.sqlite_only
 def test_eight_processes_create_one_ledger_while_a_reader_verifies(sidecar):
     code = """
     work = audit.tool(lambda who, n: n)
@@ -165,7 +163,7 @@ def test_eight_processes_create_one_ledger_while_a_reader_verifies(sidecar):
         sizes.append(verified().records)
     for agent in agents:
         finish(agent)
-    assert sizes == sorted(sizes) and verified().records == 1 + 8 * (300 + 20)
+    assert sizes == sorted(sizes) and verified().records == opening_records() + 8 * (300 + 20)
     assert column("select count(distinct args) from steps where action_id is null") == [2400]
     assert len(sidecars_of(sidecar.dir)) == 1
 
