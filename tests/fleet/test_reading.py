@@ -149,6 +149,8 @@ def test_json_extract_works_from_any_client(both):
         ("", (), "one SELECT"),
         ("select 1\0", (), "not text"),
         ("select " + "(" * 5000, (), "deep"),
+        ("select " + "json_group_array(" * 51 + "1" + ")" * 51, (), "over 50 deep"),
+        ("select " + "json_group_array(" * 50 + "1" + ")" * 50, (), "cannot be nested"),
         ("select ?, ?", [1], "2 parameters, and 1"),
         ("select :a", {"b": 1}, "no value.*:a"),
         ("select ?", {"b": 1}, "no name"),

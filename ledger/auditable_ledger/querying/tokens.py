@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from ..errors import QueryError
 from . import ONE_SELECT
 
-DEEPEST = 100
+DEEPEST = 50  # respelling can take ten of Python's frames for each level
 
 _LETTER = r"A-Za-z_\x80-\U0010ffff"
 _TOKEN = re.compile(
