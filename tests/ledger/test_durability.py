@@ -173,12 +173,14 @@ def test_records_wait_in_memory_while_the_disk_refuses_and_overflow_is_a_gap(sid
     assert 10 < len(kept) < 200 and kept == list(range(len(kept))) and gap["records"] == 200 - len(kept)
 
 
-def test_a_database_locked_past_the_timeout_refuses_before_the_action(sidecar, payments, funds):
+def test_a_database_locked_past_the_timeout_refuses_before_the_action(sidecar, store, payments, funds):
+    # A fleet's sidecar waits longer for a lock than this gate waits for it.
+    cause = "locked by another connection" if store == "sqlite" else "waiting for postgresql:"
     payments.pay("ops", "1", Decimal(1))
     audit.configure(timeout=1)
     with database(sidecar) as db:
         db.execute("begin immediate")
-        with pytest.raises(audit.LedgerUnavailable, match=r"locked by another connection|waiting for postgresql:"):
+        with pytest.raises(audit.LedgerUnavailable, match=cause):
             payments.pay("ops", "2", Decimal(1))
         assert echo(5) == 5
         assert funds.paid() == ["1"]
