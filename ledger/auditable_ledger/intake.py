@@ -9,7 +9,6 @@ import fcntl
 import logging
 import os
 from collections.abc import Iterator
-from concurrent.futures import Executor, Future
 from pathlib import Path
 from zlib import crc32
 
@@ -17,6 +16,7 @@ from . import clock
 from .directory import Directory
 from .record import SALT_BYTES, Body, Entry, decode_entry, drafted, encode
 from .spool import FRAME, SEGMENT_BYTES, URGENT, run_tag
+from .watching import Watch
 
 SMALL_BACKLOG = 64 << 10
 _SCAN_BYTES = 256 << 10
@@ -36,7 +36,6 @@ class Segment:
         self.size = 0
         self.tags: dict[int, int] = {}  # where each tag's last frame ends
         self._complete = False
-        self._ahead: tuple[range, Future[tuple[list[Entry], int]]] | None = None
 
     def scan(self) -> None:
         """Find the frames that arrived since the last scan."""
@@ -64,20 +63,9 @@ class Segment:
                     return
                 self.whole = tags[tag] = offset = offset + header + length
 
-    def read(self, limit: int, most: int = 0) -> tuple[list[Entry], int]:
-        """The next entries, and the offset at which they end: about `limit` bytes, or up to `most` if read ahead."""
-        ahead, self._ahead = self._ahead, None
-        if ahead and ahead[0].start == self.done and len(ahead[0]) <= max(limit, most):
-            return ahead[1].result()
-        return self._read(range(self.done, min(self.done + limit, self.whole)), self.whole)
-
-    def read_ahead(self, helper: Executor, starts: range) -> None:
-        """Have the frames that start in this range ready, in case they are the next to be read."""
-        if starts:
-            self._ahead = starts, helper.submit(self._read, starts, self.whole)
-
-    def _read(self, starts: range, whole: int) -> tuple[list[Entry], int]:
-        first, entries = starts.start, list[Entry]()
+    def read(self, starts: range) -> tuple[list[Entry], int]:
+        """The entries whose frames start in this range, and the offset at which they end. Any thread may call it."""
+        first, whole, entries = starts.start, self.whole, list[Entry]()
         try:
             with open(self._location, "rb", buffering=0) as file:
                 data = os.pread(file.fileno(), min(starts.stop + _SLACK, whole) - first, first)
@@ -154,25 +142,20 @@ def new_salts() -> Iterator[str]:
 Targets = dict[Segment, int]
 
 
-def oldest_of_each_process(targets: Targets) -> Targets:
-    """So each process's targets are committed in order, and a long backlog is deleted as it drains."""
-    oldest: dict[str, Segment] = {}
-    for segment in sorted(targets, key=lambda segment: (len(segment.name), segment.name)):
-        oldest.setdefault(clock.series_of(segment.name), segment)
-    return {segment: targets[segment] for segment in oldest.values()}
-
-
 class Intake:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._segments: dict[str, Segment] = {}
+        self._watch = Watch(directory.spool)
         self.unreadable: dict[str, str] = {}
 
-    def refresh(self) -> None:
+    def refresh(self, *, hurried: bool = False) -> None:
+        """`hurried` lists the spool only if it seems to have changed."""
         logged, self.unreadable = self.unreadable, {}
-        for name in self._directory.segments():
-            if name not in self._segments:
-                self._segments[name] = Segment(self._directory.spool / name)
+        if not hurried or logged or self._watch.may_have_changed():
+            for name in self._directory.segments():
+                if name not in self._segments:
+                    self._segments[name] = Segment(self._directory.spool / name)
         for name, segment in list(self._segments.items()):
             try:
                 segment.scan()

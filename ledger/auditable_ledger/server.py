@@ -81,7 +81,7 @@ class Server:
             stack.callback(self._service.close)
             if self._mode == "sidecar":  # the process is its own
                 _tune_process()
-                self._service.helper = stack.enter_context(ThreadPoolExecutor(1))
+                self._service.hauler.helper = stack.enter_context(ThreadPoolExecutor(1))
             leases_of(self._directory).is_free("")  # makes the file, which another user's client could not
             self._peers = stack.enter_context(contextlib.closing(Peers(self._hear)))
             with self._peers.listening(self._directory, self._is_at_home):
@@ -166,7 +166,7 @@ class Server:
             targets = {}
             if isinstance(ask, protocol.Lookup):
                 self._last_gate = now
-                intake.refresh()
+                intake.refresh(hurried=True)
                 targets = intake.urgent(ask.run)
             elif isinstance(ask, protocol.Flush | protocol.Erase):
                 intake.refresh()

@@ -4,14 +4,16 @@ import abc
 import contextlib
 import logging
 import sqlite3
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Generic, TypeVar
 
 from . import clock, protocol
+from .batch import Batch, foreseen
 from .directory import Directory
+from .draining import Hauler
 from .errors import Busy, LedgerError, Locked, NoKey, Unavailable
-from .intake import Intake, Targets, oldest_of_each_process
+from .intake import Intake, Targets
 from .leases import alive, leases_of
 from .record import OWN_KINDS, Body, Change, Detail, Entry, Step, encode
 from .stores import questions
@@ -21,7 +23,6 @@ from .writer import Writer
 LARGE_BATCH = 2 << 20
 # A gate waits for the batch in hand. Pairs of seconds since the last gate, and the bytes in a batch until then.
 BATCHES_BESIDE_GATES = (0.05, 24 << 10), (60, 256 << 10)
-_WORTH_READING_AHEAD = 128 << 10
 
 log = logging.getLogger("auditable")
 
@@ -39,8 +40,7 @@ class Service(abc.ABC, Generic[W]):
         self._drain_problem: str | None = None
         self.lacks_key = False
         self._writer: W | None = None
-        # A thread that decodes the next batch while this one goes to the disk.
-        self.helper: Executor | None = None
+        self.hauler = Hauler()
 
     @abc.abstractmethod
     def _open(self) -> W: ...
@@ -106,20 +106,15 @@ class Service(abc.ABC, Generic[W]):
 
     def drain(self, targets: Targets, limit: int) -> None:
         """Commit about `limit` bytes of spooled records, shared among the processes that wrote the targets."""
-        targets = oldest_of_each_process(targets)
-        entries: list[Entry] = []
-        ends, share = {}, max(limit // len(targets), 1) if targets else 0
-        for segment, end in targets.items():
-            found, ends[segment] = segment.read(min(share, end - segment.done), most=limit)
-            entries += found
+        entries, ends = haul = self.hauler.take(targets, limit)
 
-        def read_ahead() -> None:
-            if self.helper and limit >= _WORTH_READING_AHEAD:
-                try:
-                    for segment, start in ends.items():
-                        segment.read_ahead(self.helper, range(start, min(start + share, targets[segment])))
-                except RuntimeError:  # no thread can be started
-                    self.helper = None
+        def read_ahead(pending: Batch) -> None:
+            finish: Callable[[list[Entry]], Sequence[Entry]] = list
+            if writer.is_alone:
+                finish = partial(
+                    foreseen, store=writer.store, frontier=pending.frontier.copy(), last_id=pending.last_id
+                )
+            self.hauler.read_ahead(haul, targets, limit, finish)
 
         try:
             with self._writing() as writer:

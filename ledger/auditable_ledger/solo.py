@@ -16,6 +16,7 @@ from .record import KEY_KINDS, Entry
 from .stores.base import Damaged
 from .stores.sqlite import SqliteStore
 from .upgrade import upgrade
+from .watching import Watch
 from .writer import Writer
 
 
@@ -27,6 +28,7 @@ class SoloWriter(Writer):
         directory.require_usable()
         self.store = SqliteStore.for_writing(directory)
         self._path, self._wal = str(directory.database), f"{directory.database}-wal"
+        self._files_watch = Watch(directory.path)
         try:
             new = self._is_new()
             self.digest_key = DigestKey.of(directory, create=new)
@@ -144,7 +146,7 @@ class SoloWriter(Writer):
     def is_replaced(self) -> bool:
         """Commits to a deleted database or WAL would succeed, and be seen by no one."""
         try:
-            return self._files() != self._inodes
+            return self._files_watch.may_have_changed() and self._files() != self._inodes
         except FileNotFoundError:
             return True
 

@@ -13,15 +13,17 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from . import clock, faults
+from .batch import Batch, Foreseen
 from .checkpoint import Signer, VerifierKey
 from .directory import Directory
 from .errors import Conflict, LedgerError, Unavailable
 from .keys import DigestKey
 from .lineage import Lineage
 from .merkle import Frontier
-from .record import OWN_KINDS, SALT_BYTES, Body, Change, Draft, Entry, chained, drafted
+from .record import OWN_KINDS, SALT_BYTES, Body, Change, Draft, Entry, drafted
 from .stores import questions, schema
-from .stores.base import LOWEST_STORED_LEVEL, Store
+from .stores.base import Store
+from .watching import Watch
 
 # What the step that carried out an effect may still report, even after it was taken for dead.
 _OWN_REPORTS = {
@@ -41,10 +43,13 @@ class Writer(abc.ABC):
     last_id: str | None
     # Why the database cannot be built on.
     damage: str | None
+    # Whether it wrote the records before its last commit too. If not, others will probably write the next.
+    is_alone = True
 
     def __init__(self, directory: Directory) -> None:
         self.directory = directory
         self._outside: int | None = None
+        self._watch = Watch(directory.path)
 
     def close(self) -> None:
         self.store.close()
@@ -89,7 +94,7 @@ class Writer(abc.ABC):
             self.require_sound()
 
     def commit(
-        self, entries: Sequence[Entry], *, own: bool = False, meanwhile: Callable[[], None] | None = None
+        self, entries: Sequence[Entry], *, own: bool = False, meanwhile: Callable[[Batch], None] | None = None
     ) -> dict[str, LedgerError]:
         """Write the entries in one transaction, each at most once. On return they are on disk and signed.
 
@@ -100,7 +105,7 @@ class Writer(abc.ABC):
             pending = self.stage(entries, self.frontier.copy(), self.last_id, own=own)
             faults.point("ledger.before_commit")
             if meanwhile:
-                meanwhile()
+                meanwhile(pending)
         faults.point("ledger.after_commit")
         self.adopt(pending)
         return pending.refused
@@ -109,16 +114,26 @@ class Writer(abc.ABC):
         facts = {"verifier_key": str(key), "digest_key": self.digest_key.fingerprint, "schema": schema.VERSION}
         return Entry(Body("ledger", clock.new_id(), clock.now(), facts=facts))
 
-    def adopt(self, committed: "Batch") -> None:
+    def adopt(self, committed: Batch) -> None:
         if committed.frontier.size > self.frontier.size:
             self.frontier, self.last_id = committed.frontier, committed.last_id
             self._overwrite_outside(committed.note)
 
-    def stage(self, entries: Sequence[Entry], frontier: Frontier, last_id: str | None, *, own: bool) -> "Batch":
+    def stage(self, entries: Sequence[Entry], frontier: Frontier, last_id: str | None, *, own: bool) -> Batch:
         """Append within the caller's transaction. `own` entries come from the writer, and not from a client."""
-        batch = Batch(self.store, frontier, last_id)
         size = frontier.size
         known = self.store.known_ids([entry.body.id for entry in entries])
+        if isinstance(entries, Foreseen) and entries.follows == last_id and not known:
+            batch = entries.write(self.store)
+        else:
+            batch = Batch(self.store, frontier, last_id)
+            self._admit(entries, batch, known, own=own)
+        if batch.frontier.size > size:
+            batch.note = self.signer.checkpoint(batch.frontier.size, batch.frontier.root())
+            self.store.set_note(batch.note)
+        return batch
+
+    def _admit(self, entries: Sequence[Entry], batch: Batch, known: set[str], *, own: bool) -> None:
         for entry in entries:
             body = entry.body
             if body.id in known:
@@ -127,7 +142,8 @@ class Writer(abc.ABC):
                 batch.refused[body.id] = Conflict(f"only the ledger itself writes records of kind {body.kind}")
                 continue
             if body.action is not None:
-                batch.write()
+                if batch.drafts:  # they may bear on the action
+                    batch.write()
                 body = replace(body, action=(change := self._keyed(body.action)))
                 if refusal := self._refusal(body, change, keyless=not (entry.detail and entry.detail.key)):
                     batch.refused[body.id] = Conflict(refusal)
@@ -140,10 +156,6 @@ class Writer(abc.ABC):
                 entry = drafted(entry, os.urandom(SALT_BYTES).hex(), body)
             batch.drafts.append(entry)
         batch.write()
-        if frontier.size > size:
-            batch.note = self.signer.checkpoint(frontier.size, frontier.root())
-            self.store.set_note(batch.note)
-        return batch
 
     def _keyed(self, change: Change) -> Change:
         if not (change.key_digest or change.args_digest or change.state_digest):
@@ -190,7 +202,7 @@ class Writer(abc.ABC):
     def _overwrite_outside(self, note: str) -> None:
         # One small write in place, never shorter than the last. It is not synced: after a power cut
         # the file may lag the database, which is allowed, and it can never run ahead.
-        if self._outside is not None and not os.fstat(self._outside).st_nlink:
+        if self._outside is not None and self._watch.may_have_changed() and not os.fstat(self._outside).st_nlink:
             self.keep_outside(note)
         if self._outside is None:
             self._outside = self.directory.open(self.directory.checkpoint, os.O_WRONLY)
@@ -202,22 +214,3 @@ def _is_time(text: str) -> bool:
         return datetime.fromisoformat(text[:-1]).tzinfo is None
     except ValueError:
         return False
-
-
-class Batch:
-    """Records chained onto the head but not yet committed."""
-
-    def __init__(self, store: Store, frontier: Frontier, last_id: str | None) -> None:
-        self.frontier = frontier
-        self.last_id = last_id
-        self.note = ""
-        self.refused: dict[str, LedgerError] = {}
-        self.drafts: list[Draft] = []
-        self._store = store
-
-    def write(self) -> None:
-        drafts, self.drafts, count = self.drafts, [], self._store.at_once
-        for first in range(0, len(drafts), count):
-            records, leaves = chained(drafts[first : first + count], self.frontier.size, self.last_id)
-            self._store.append(records, self.frontier.extend(leaves, LOWEST_STORED_LEVEL))
-            self.last_id = records[-1].record_id

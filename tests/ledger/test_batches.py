@@ -41,7 +41,7 @@ def outbox(directory):
 
 @pytest.fixture
 def service(directory):
-    with contextlib.closing(SoloService(directory)) as found, ThreadPoolExecutor(1) as found.helper:
+    with contextlib.closing(SoloService(directory)) as found, ThreadPoolExecutor(1) as found.hauler.helper:
         yield found
 
 

@@ -4,6 +4,7 @@ import contextlib
 
 from .. import merkle
 from ..address import STORE_VARIABLE
+from ..batch import Batch
 from ..checkpoint import BadNote, Checkpoint, Signer
 from ..errors import NoKey, Unavailable, VerificationError
 from ..lineage import Lineage
@@ -12,7 +13,7 @@ from ..record import KEY_KINDS, Entry
 from ..stores.base import LOWEST_STORED_LEVEL, Damaged
 from ..stores.postgres import PostgresStore
 from ..stores.schema import RARE
-from ..writer import Batch, Writer
+from ..writer import Writer
 from .identity import HostKey, host_name
 from .losses import Recoveries, gap_for
 
@@ -30,6 +31,7 @@ class Follower(Writer):
     _fault: str | None
     _flagged: str | None = None
     _owed_gap: Entry | None = None
+    _followed = False
     _key: HostKey
     recoveries: Recoveries
 
@@ -114,7 +116,7 @@ class Follower(Writer):
                 return "the database does not match its own signed checkpoint"
         if (signed.size, signed.root, size) != (head.size, head.root(), head.size):
             return "the database does not match its own signed checkpoint"
-        self.frontier, self.last_id, self._note = head, last_id, note
+        self.frontier, self.last_id, self._note, self._followed = head, last_id, note, True
         return None
 
     def _is_last(self, id: str | None, head: Frontier) -> bool:
@@ -134,6 +136,7 @@ class Follower(Writer):
     def adopt(self, committed: Batch) -> None:
         super().adopt(committed)
         self._note = committed.note or self._note
+        self.is_alone, self._followed = not self._followed, False
 
     def note(self) -> str:
         return self._note

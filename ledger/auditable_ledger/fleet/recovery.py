@@ -7,6 +7,7 @@ them, the loss of whatever was signed before it. A host that meets one adds its 
 import contextlib
 
 from .. import clock
+from ..batch import Batch
 from ..chain import Walk
 from ..checkpoint import BadNote, Checkpoint, claimed_size
 from ..errors import Unavailable, VerificationError
@@ -18,7 +19,6 @@ from ..stores.base import Store
 from ..stores.postgres import PostgresStore
 from ..stores.scratch import scratch
 from ..verify import first_difference
-from ..writer import Batch
 from .loading import alone_in, replace_tables
 from .writer import FleetWriter
 

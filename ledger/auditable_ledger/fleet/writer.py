@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from .. import clock, custody, faults
 from ..address import JOIN_VARIABLE, STORE_VARIABLE, joining_setting
+from ..batch import Batch
 from ..checkpoint import Signer, VerifierKey
 from ..errors import NoKey, Unavailable
 from ..fleet_directory import FleetDirectory
@@ -18,7 +19,6 @@ from ..merkle import Frontier
 from ..record import Body, Change, Entry
 from ..stores import questions
 from ..stores.postgres import PostgresStore
-from ..writer import Batch
 from .following import Follower
 from .identity import HostKey, host_name, identity_of
 from .leases import INTENTS, LeaseRows

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..errors import LedgerError
 from ..merkle import Node, parent_hash
@@ -11,12 +11,21 @@ from ..record import Record, StoredBody, decode_body, encode
 from . import history, schema
 
 Row = tuple[Any, ...]
+# A table, whole rows for it, and what follows ON CONFLICT.
+Insertion = tuple[str, Sequence[Row], str]
 BODIES = "SELECT seq, CAST(record_id AS BLOB), CAST(body AS BLOB) FROM records ORDER BY seq"
 LOWEST_STORED_LEVEL = 4  # lower nodes are cheaper to hash again than to keep
 
 
 class Damaged(LedgerError):
     """A part of the database that should be there is not."""
+
+
+class Prepared(NamedTuple):
+    """Records that a store has made ready to write: its own form of their rows, and those that change other rows."""
+
+    writes: Sequence[Any]
+    consequential: Sequence[Record]
 
 
 class Rows(Protocol):
@@ -27,6 +36,14 @@ class Rows(Protocol):
 
 class Connection(Protocol):
     def execute(self, sql: str, params: Sequence[Any] = ..., /) -> Rows: ...
+
+
+def evidence(records: Sequence[Record]) -> list[Insertion]:
+    payloads = [(r.seq, p.salt, p.detail, p.args, p.result, p.states) for r in records if (p := r.payload)]
+    return [
+        ("records", [(r.seq, r.record_id, r.prev_digest, r.body.kind, r.text) for r in records], ""),
+        ("payloads", payloads, ""),
+    ]
 
 
 def refuse_newer(version: int) -> None:
@@ -55,6 +72,13 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
         """Whole rows, in order. `on_conflict` is what follows ON CONFLICT."""
+
+    @abc.abstractmethod
+    def prepare(self, records: Sequence[Record], nodes: Iterable[Node]) -> Prepared:
+        """For records with ids that are new to the ledger. It uses no database, so any thread may call it."""
+
+    @abc.abstractmethod
+    def write(self, prepared: Prepared) -> None: ...
 
     @abc.abstractmethod
     def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None: ...
@@ -127,7 +151,7 @@ class Store(abc.ABC):
         return None if note is None else note.decode(errors="replace")
 
     def set_note(self, note: str) -> None:
-        self.insert("checkpoint", [(0, note)], "(id) DO UPDATE SET note = excluded.note")
+        self.db.execute("INSERT INTO checkpoint VALUES (0, ?1) ON CONFLICT (id) DO UPDATE SET note = ?1", (note,))
 
     def node(self, level: int, position: int) -> bytes:
         if 0 < level < LOWEST_STORED_LEVEL:
@@ -153,10 +177,9 @@ class Store(abc.ABC):
         return {row[0] for row in self.db.execute(sql, (encode(ids).decode(),))}
 
     def append(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
-        self.insert("records", [(r.seq, r.record_id, r.prev_digest, r.body.kind, r.text) for r in records])
-        self.insert(
-            "payloads", [(r.seq, p.salt, p.detail, p.args, p.result, p.states) for r in records if (p := r.payload)]
-        )
+        """For a copy of a chain, in which an id may recur."""
+        for insertion in evidence(records):
+            self.insert(*insertion)
         self.derive(records, nodes)
 
     def bodies(self) -> Iterator[Row]:

@@ -10,10 +10,10 @@ from ..errors import LedgerError, Locked, Unavailable
 from ..merkle import Node
 from ..record import Record, encode
 from . import fitting, postgres_catalog, postgres_schema, schema
-from .base import BODIES, LOWEST_STORED_LEVEL, Row, Store
+from .base import BODIES, LOWEST_STORED_LEVEL, Prepared, Row, Store, evidence
 from .dialect import insertion
 from .postgres_connection import PostgresConnection
-from .projection import project
+from .projection import consequential, from_bodies, project, project_payloads
 
 T = TypeVar("T")
 
@@ -140,6 +140,15 @@ class PostgresStore(Store):
     def known_ids(self, ids: list[str]) -> set[str]:
         known = self._present("client_ids", "id", names := [*map(fitting.fit, ids)])
         return {id for id, name in zip(ids, names, strict=True) if name in known} if known else known
+
+    def prepare(self, records: Sequence[Record], nodes: Iterable[Node]) -> Prepared:
+        fitted = self.fitted(records)
+        return Prepared([*evidence(records), *from_bodies(fitted, nodes, are_new=True)], consequential(fitted))
+
+    def write(self, prepared: Prepared) -> None:
+        for rows in prepared.writes:
+            self.insert(*rows)
+        project_payloads(self, prepared.consequential)
 
     def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
         project(self, self.fitted(records), nodes)

@@ -13,7 +13,7 @@ import msgspec
 from .. import clock
 from ..merkle import Node
 from ..record import Change, Detail, Record
-from .base import LOWEST_STORED_LEVEL, Connection, Row, Store
+from .base import LOWEST_STORED_LEVEL, Connection, Insertion, Row, Store
 
 _NO_DETAIL = Detail()
 
@@ -39,12 +39,21 @@ _STEP = "(step_id) DO UPDATE SET " + ", ".join(
 
 
 def project(store: Store, records: Sequence[Record], nodes: Iterable[Node]) -> None:
+    for insertion in from_bodies(records, nodes, are_new=False):
+        store.insert(*insertion)
+    project_payloads(store, consequential(records))
+
+
+def from_bodies(records: Sequence[Record], nodes: Iterable[Node], *, are_new: bool) -> list[Insertion]:
+    """The rows that can be made with no look at the tables. `are_new` says that the ledger has none of the ids."""
+    ids: list[Row] = []
     runs: dict[str, Row] = {}
     steps: list[Row] = []
     members: list[Row] = []
     for record in records:
         seq, body = record.seq, record.body
         run, step = body.run, body.step
+        ids.append((body.id, seq))
         if run is not None:
             if step is None or step.id != body.id or step.name is None:
                 members.append((run, seq))
@@ -60,12 +69,18 @@ def project(store: Store, records: Sequence[Record], nodes: Iterable[Node]) -> N
                 (step.id, run, step.parent, step.kind, step.name, body.agent, step.model, step.status,
                  step.started_at, ended_at, step.action, seq, end_seq)
             )  # fmt: skip
-    store.insert("client_ids", [(r.body.id, r.seq) for r in records], _IGNORE)
-    store.insert("tree", [node for node in nodes if node[0] >= LOWEST_STORED_LEVEL])
-    store.insert("run_records", members)
-    store.insert("runs", [*runs.values()], _RUN)
-    store.insert("step_rows", steps, _STEP)
-    project_payloads(store, records)
+    return [
+        ("client_ids", ids, "" if are_new else _IGNORE),
+        ("tree", [node for node in nodes if node[0] >= LOWEST_STORED_LEVEL], ""),
+        ("run_records", members, ""),
+        ("runs", [*runs.values()], _RUN),
+        ("step_rows", steps, _STEP),
+    ]
+
+
+def consequential(records: Sequence[Record]) -> list[Record]:
+    """Those that `project_payloads` needs."""
+    return [r for r in records if r.detail is not None or r.body.action is not None or r.body.kind == "aftermath"]
 
 
 def project_payloads(store: Store, records: Sequence[Record]) -> None:
@@ -73,10 +88,7 @@ def project_payloads(store: Store, records: Sequence[Record]) -> None:
     touches: list[Row] = []
     edges: list[Row] = []
     for record in records:
-        body = record.body
-        if record.detail is None and body.action is None and body.kind != "aftermath":
-            continue
-        seq, detail = record.seq, record.detail or _NO_DETAIL
+        seq, body, detail = record.seq, record.body, record.detail or _NO_DETAIL
         for t in detail.touches:
             touches.append((t.step, body.run, t.resource, t.mode, t.grade, t.at, t.scope, seq))
         for e in detail.edges:
@@ -90,8 +102,9 @@ def project_payloads(store: Store, records: Sequence[Record]) -> None:
             _quarantine(store.db, record, detail)
         elif body.kind == "aftermath":
             _aftermath(store, record)
-    store.insert("touches", touches, _IGNORE)
-    store.insert("edges", edges, _IGNORE)
+    if touches or edges:
+        store.insert("touches", touches, _IGNORE)
+        store.insert("edges", edges, _IGNORE)
 
 
 class _Aftermath(msgspec.Struct):

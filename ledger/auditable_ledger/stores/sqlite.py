@@ -4,13 +4,11 @@ One connection does every write and every WAL checkpoint, and all others open
 with `mode=ro`: before 3.51.3, SQLite can corrupt a WAL database otherwise.
 """
 
-import functools
 import os
 import sqlite3
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from itertools import chain
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -19,8 +17,9 @@ from ..errors import LedgerError
 from ..merkle import Node
 from ..record import Record, encode
 from . import history, schema
-from .base import Row, Store
-from .projection import project, project_payloads
+from .base import Prepared, Row, Store, evidence
+from .projection import consequential, from_bodies, project, project_payloads
+from .sqlite_inserts import statements
 
 OLDEST_SQLITE = (3, 32)
 
@@ -32,14 +31,6 @@ _WRITER_PRAGMAS = (
     "wal_autocheckpoint = 800",
     "journal_size_limit = 67108864",
 )
-_ROWS_A_STATEMENT = 64, 8, 1
-
-
-@functools.lru_cache(256)
-def _insertion(table: str, marks: tuple[str, ...], on_conflict: str, count: int) -> str:
-    """OR FAIL spares SQLite a journal to undo the one statement with: any failure rolls back the whole transaction."""
-    rows = ", ".join([f"({', '.join(marks)})"] * count)
-    return f"INSERT OR FAIL INTO {table} VALUES {rows}{on_conflict and ' ON CONFLICT '}{on_conflict}"
 
 
 def connect_readonly(directory: Directory) -> sqlite3.Connection:
@@ -172,31 +163,23 @@ class SqliteStore(Store):
             return None
 
     def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
-        if len(rows) == 1:
-            self.db.execute(_insertion(table, ("?",) * len(rows[0]), on_conflict, 1), rows[0])
-        elif rows:
-            self._insert_many(table, rows, on_conflict)
+        for sql, values in statements([(table, rows, on_conflict)]):
+            self.db.executemany(sql, values)
 
-    def _insert_many(self, table: str, rows: Sequence[Row], on_conflict: str) -> None:
-        """Many rows to a statement, which then opens its tables and indexes once."""
-        values, marks, width, start = [*chain.from_iterable(rows)], ["?"] * len(rows[0]), len(rows[0]), 0
-        if len(rows) >= _ROWS_A_STATEMENT[0]:
-            for column in reversed(range(width)):  # None is the slowest value to bind
-                if values[column] is None and values[column::width].count(None) == len(rows):
-                    del values[column::width]
-                    marks[column], width = "NULL", width - 1
-        for count in _ROWS_A_STATEMENT:
-            step = count * width
-            if starts := range(start, len(values) - step + 1, step):
-                sql = _insertion(table, tuple(marks), on_conflict, count)
-                self.db.executemany(sql, [values[first : first + step] for first in starts])
-                start += step * len(starts)
+    def prepare(self, records: Sequence[Record], nodes: Iterable[Node]) -> Prepared:
+        insertions = evidence(records) + from_bodies(records, nodes, are_new=True)
+        return Prepared(statements(insertions), consequential(records))
+
+    def write(self, prepared: Prepared) -> None:
+        for sql, values in prepared.writes:
+            self.db.executemany(sql, values)
+        project_payloads(self, prepared.consequential)
 
     def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
         project(self, records, nodes)
 
     def derive_from_payloads(self, records: Sequence[Record], _: Iterable[Node]) -> None:
-        project_payloads(self, records)
+        project_payloads(self, consequential(records))
 
     def clear_what_payloads_give(self) -> None:
         for table in schema.FROM_PAYLOADS:
