@@ -9,6 +9,9 @@ from .intake import Segment, Targets
 from .record import Entry
 
 _WORTH_READING_AHEAD = 128 << 10
+# Small records take many times their size in memory.
+_MOST_RECORDS = 3500
+_FIRST_BATCH = 1 << 20  # when the size of its records is not yet known
 
 # In each segment, where the frames of a batch may start.
 Portion = dict[Segment, range]
@@ -17,6 +20,7 @@ Portion = dict[Segment, range]
 class Haul(NamedTuple):
     entries: Sequence[Entry]
     ends: dict[Segment, int]
+    size: int
 
 
 def _portion(targets: Targets, limit: int, done: Mapping[Segment, int]) -> Portion:
@@ -38,7 +42,7 @@ def _haul(portion: Portion, finish: Callable[[list[Entry]], Sequence[Entry]] = l
     for segment, starts in portion.items():
         found, ends[segment] = segment.read(starts)
         entries += found
-    return Haul(finish(entries), ends)
+    return Haul(finish(entries), ends, sum(ends[segment] - starts.start for segment, starts in portion.items()))
 
 
 class Hauler:
@@ -56,13 +60,17 @@ class Hauler:
             is_next = all(starts.start == segment.done for segment, starts in portion.items())
             if is_next and portion.keys() & targets.keys() and sum(map(len, portion.values())) <= wanted:
                 return haul.result()
-        return _haul(_portion(targets, limit, {}))
+        return _haul(_portion(targets, min(limit, _FIRST_BATCH), {}))
 
     def read_ahead(
         self, last: Haul, targets: Targets, limit: int, finish: Callable[[list[Entry]], Sequence[Entry]]
     ) -> None:
         """Begin on the batch after `last`. The helper gives its entries to `finish`."""
-        if self.helper and limit >= _WORTH_READING_AHEAD and (portion := _portion(targets, limit, last.ends)):
+        if not self.helper or limit < _WORTH_READING_AHEAD:
+            return
+        if last.entries:
+            limit = min(limit, _MOST_RECORDS * last.size // len(last.entries))
+        if portion := _portion(targets, limit, last.ends):
             try:
                 self._ahead = portion, self.helper.submit(_haul, portion, finish)
             except RuntimeError:  # no thread can be started

@@ -69,6 +69,8 @@ class Frontier:
 
     def extend(self, leaves: Sequence[bytes], lowest: int = 1) -> list[Node]:
         """Like `append` for each, but a level at a time. Returns only the nodes from level `lowest` up."""
+        if len(leaves) == 1:
+            return self.append(leaves[0])[max(lowest - 1, 0) :]
         completed: list[Node] = []
         row, level, index, peaks = list(leaves), 0, self.size, []
         while row:

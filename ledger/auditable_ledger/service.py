@@ -20,7 +20,7 @@ from .stores import questions
 from .stores.questions import Standing
 from .writer import Writer
 
-LARGE_BATCH = 2 << 20
+LARGE_BATCH = 4 << 20
 # A gate waits for the batch in hand. Pairs of seconds since the last gate, and the bytes in a batch until then.
 BATCHES_BESIDE_GATES = (0.05, 24 << 10), (60, 256 << 10)
 
@@ -106,7 +106,7 @@ class Service(abc.ABC, Generic[W]):
 
     def drain(self, targets: Targets, limit: int) -> None:
         """Commit about `limit` bytes of spooled records, shared among the processes that wrote the targets."""
-        entries, ends = haul = self.hauler.take(targets, limit)
+        entries, ends, _ = haul = self.hauler.take(targets, limit)
 
         def read_ahead(pending: Batch) -> None:
             finish: Callable[[list[Entry]], Sequence[Entry]] = list

@@ -22,6 +22,7 @@ class SoloService(Service[SoloWriter]):
         self._writer = writer = SoloWriter(self.directory)
         try:
             erasure.resume(writer)
+            writer.store.keep_temporaries_in_memory()
         except BaseException:
             self.close()
             raise
@@ -47,7 +48,7 @@ class SoloService(Service[SoloWriter]):
 
     def _erase(self, ask: protocol.Erase) -> protocol.Erased:
         self._require_all_read()
-        with self._writing() as writer:
+        with self._writing() as writer, writer.store.temporaries_on_disk():
             report = erasure.erase(writer, ask)
         if not ask.dry_run:
             if report.seq is not None or self._scrub.problem:
@@ -68,11 +69,11 @@ class SoloService(Service[SoloWriter]):
 
     def _try_scrub(self) -> None:
         self._read_every_frame()
-        with self._writing() as writer:
+        with self._writing() as writer, writer.store.temporaries_on_disk():
             self._scrub.attempt(writer, self.intake)
 
     def _recover(self) -> str:
-        with self._writing(sound=False) as writer:
+        with self._writing(sound=False) as writer, writer.store.temporaries_on_disk():
             self._scrub = erasure.Scrub()  # what held it up may now be gone
             return recover(writer)
 

@@ -4,10 +4,11 @@ One connection does every write and every WAL checkpoint, and all others open
 with `mode=ro`: before 3.51.3, SQLite can corrupt a WAL database otherwise.
 """
 
+import contextlib
 import os
 import sqlite3
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 from urllib.parse import quote
@@ -129,6 +130,17 @@ class SqliteStore(Store):
 
     def transaction(self, kind: str = "IMMEDIATE") -> AbstractContextManager[None]:
         return _Transaction(self.db, f"BEGIN {kind}")
+
+    def keep_temporaries_in_memory(self) -> None:
+        """Else SQLite writes a file of its own to be able to undo each statement of a large batch."""
+        self.db.execute("PRAGMA temp_store = MEMORY")
+
+    @contextlib.contextmanager
+    def temporaries_on_disk(self) -> Iterator[None]:
+        """For work on the whole ledger, which may copy or sort all of it."""
+        self.db.execute("PRAGMA temp_store = DEFAULT")
+        yield
+        self.keep_temporaries_in_memory()  # not after a failure, whose cursors may still be using them
 
     def outside_changes(self) -> int:
         """A number that changes whenever another connection commits."""
