@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import Raw
 
-from auditable_ledger import clock, intake, spool
+from auditable_ledger import batch, clock, draining, intake, protocol, solo_service, spool
 from auditable_ledger.directory import Directory
+from auditable_ledger.errors import Unavailable
 from auditable_ledger.merkle import Frontier, leaf_hash
 from auditable_ledger.record import Body, Change, Entry, Step, chained, drafted
 from auditable_ledger.solo_service import SoloService
@@ -79,8 +80,8 @@ def test_the_derived_tables_are_the_same_from_one_batch_as_from_single_records(b
     tables = []
     for batches in [records], [[record] for record in records]:
         with contextlib.closing(SqliteStore(connect_empty())) as store:
-            for batch in batches:
-                store.derive(batch, [])
+            for together in batches:
+                store.derive(together, [])
             tables.append([store.db.execute(f"select * from {table}").fetchall() for table in schema.TABLES])
     assert tables[0] == tables[1]
 
@@ -102,6 +103,89 @@ def test_a_small_batch_stays_small_though_a_large_one_was_read_ahead(service, ou
     before = service.size()
     service.drain(service.intake.everything(), 5000)
     assert 0 < service.size() - before < 10
+
+
+def begin_backlog(service, outbox, entries):
+    """Commit a first batch, so that the next, which begins with these entries, is read ahead."""
+    for entry in [call(0, 150_000), *entries]:
+        outbox.append(entry)
+    outbox.append(call(99, 150_000))
+    service.intake.refresh()
+    service.drain(service.intake.everything(), 140_000)
+    assert service.size() == 2
+
+
+@pytest.fixture
+def written_as_foreseen(monkeypatch):
+    sizes, write = [], batch.Foreseen.write
+    monkeypatch.setattr(batch.Foreseen, "write", lambda self, store: sizes.append(len(self)) or write(self, store))
+    return sizes
+
+
+def test_a_backlog_is_chained_ahead_across_its_segments(service, outbox, monkeypatch, written_as_foreseen):
+    monkeypatch.setattr(spool, "SEGMENT_BYTES", 300_000)
+    for number in range(1000):
+        outbox.append(call(number, 1000))
+    assert len(service.directory.segments()) > 3
+    assert [number for number, _ in drain(service, [200_000])] == list(range(1000))
+    assert sum(written_as_foreseen) > 800 and verify(service.directory).records == 1001
+
+
+def test_a_batch_chained_ahead_is_chained_again_if_a_gate_comes_first(service, outbox, written_as_foreseen):
+    begin_backlog(service, outbox, [call(1)])
+    service.commit([call(50)])
+    assert [number for number, _ in drain(service)] == [0, 50, 1, 99]
+    assert not written_as_foreseen and verify(service.directory).records == 5
+
+
+def test_a_batch_chained_ahead_does_not_repeat_a_record_that_the_ledger_has(service, outbox):
+    again = call(1)
+    for entry in again, call(0, 150_000), again, call(2), call(99, 150_000):
+        outbox.append(entry)
+    assert [number for number, _ in drain(service, [140_000])] == [1, 0, 2, 99]
+    assert verify(service.directory).records == 5
+
+
+TWICE = call(1)
+NO_SUCH_ACTION = Change("a", "committed", holder="a")
+
+
+@pytest.mark.parametrize(
+    ("entries", "numbers", "gap"),
+    [
+        ([TWICE, TWICE], [0, 1, 99], None),
+        ([Entry(Body("rotation", "ours", clock.now()))], [0, 99], "only the ledger itself"),
+        ([Entry(Body("outcome", "late", clock.now(), action=NO_SUCH_ACTION))], [0, 99], "not in the ledger"),
+    ],
+)
+def test_what_is_read_ahead_is_admitted_like_the_rest(service, outbox, entries, numbers, gap):
+    begin_backlog(service, outbox, entries)
+    assert [number for number, _ in drain(service)] == numbers
+    assert [gap in found["cause"] for found in verify(service.directory).gaps] == [True] * bool(gap)
+
+
+def test_nothing_is_lost_if_the_commit_fails_while_the_next_batch_is_chained(service, outbox):
+    begin_backlog(service, outbox, [call(1), call(2, 150_000), call(3)])
+    service._writer.store.db.set_authorizer(lambda _, what, *__: sqlite3.SQLITE_DENY if what == "COMMIT" else 0)
+    with pytest.raises(Unavailable, match="not authorized"):
+        service.drain(service.intake.everything(), 160_000)
+    assert [number for number, _ in drain(service)] == [0, 1, 2, 3, 99] and verify(service.directory).records == 6
+
+
+def test_a_batch_of_small_records_is_limited_by_their_number(service, outbox, monkeypatch, written_as_foreseen):
+    monkeypatch.setattr(draining, "_MOST_RECORDS", 100)
+    for number in range(1500):
+        outbox.append(call(number))
+    assert len(drain(service, [140_000])) == 1500 and 90 < max(written_as_foreseen) < 110
+
+
+def test_only_work_on_the_whole_ledger_keeps_its_temporaries_on_disk(service, directory, monkeypatch):
+    def where(writer):
+        return {0: "disk", 2: "memory"}[writer.store.value("PRAGMA temp_store")]
+
+    directory.create()
+    monkeypatch.setattr(solo_service, "recover", where)
+    assert service.answer(protocol.Recover()) == "disk" and where(service._writer) == "memory"
 
 
 def test_a_process_that_can_start_no_thread_still_drains(service, outbox, monkeypatch):
