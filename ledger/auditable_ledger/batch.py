@@ -24,7 +24,9 @@ class Batch:
         """Move the head past the drafts. It uses no database."""
         drafts, self.drafts, count = self.drafts, [], self._store.at_once
         for first in range(0, len(drafts), count):
-            records, leaves = chained(drafts[first : first + count], self.frontier.size, self.last_id)
+            together = drafts[first : first + count]
+            yield from self._store.prepare_first(together, self.frontier.size)
+            records, leaves = chained(together, self.frontier.size, self.last_id)
             self.last_id = records[-1].record_id
             yield self._store.prepare(records, self.frontier.extend(leaves, LOWEST_STORED_LEVEL))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..errors import LedgerError
 from ..merkle import Node, parent_hash
-from ..record import Record, StoredBody, decode_body, encode
+from ..record import Draft, Payload, Record, StoredBody, decode_body, encode
 from . import history, schema
 
 Row = tuple[Any, ...]
@@ -38,12 +38,16 @@ class Connection(Protocol):
     def execute(self, sql: str, params: Sequence[Any] = ..., /) -> Rows: ...
 
 
+def record_rows(records: Sequence[Record]) -> Insertion:
+    return "records", [(r.seq, r.record_id, r.prev_digest, r.body.kind, r.text) for r in records], ""
+
+
+def payload_rows(payloads: Iterable[tuple[int, Payload | None]]) -> Insertion:
+    return "payloads", [(seq, p.salt, p.detail, p.args, p.result, p.states) for seq, p in payloads if p], ""
+
+
 def evidence(records: Sequence[Record]) -> list[Insertion]:
-    payloads = [(r.seq, p.salt, p.detail, p.args, p.result, p.states) for r in records if (p := r.payload)]
-    return [
-        ("records", [(r.seq, r.record_id, r.prev_digest, r.body.kind, r.text) for r in records], ""),
-        ("payloads", payloads, ""),
-    ]
+    return [record_rows(records), payload_rows([(record.seq, record.payload) for record in records])]
 
 
 def refuse_newer(version: int) -> None:
@@ -72,6 +76,10 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
         """Whole rows, in order. `on_conflict` is what follows ON CONFLICT."""
+
+    def prepare_first(self, drafts: Sequence[Draft], size: int) -> Sequence[Prepared]:
+        """What the store can be busy with while these are chained. `prepare` then leaves it out."""
+        return ()
 
     @abc.abstractmethod
     def prepare(self, records: Sequence[Record], nodes: Iterable[Node]) -> Prepared:

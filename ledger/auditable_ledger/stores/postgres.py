@@ -8,11 +8,12 @@ from typing import Any, Self, TypeVar
 from ..address import Address
 from ..errors import LedgerError, Locked, Unavailable
 from ..merkle import Node
-from ..record import Record, encode
+from ..record import Draft, Record, encode
 from . import fitting, postgres_catalog, postgres_schema, schema
-from .base import BODIES, LOWEST_STORED_LEVEL, Prepared, Row, Store, evidence
+from .base import BODIES, LOWEST_STORED_LEVEL, Prepared, Row, Store, payload_rows, record_rows
 from .dialect import insertion
 from .postgres_connection import PostgresConnection
+from .postgres_lookups import present
 from .projection import consequential, from_bodies, project, project_payloads
 
 T = TypeVar("T")
@@ -128,22 +129,22 @@ class PostgresStore(Store):
         """COPY is far quicker, but cannot resolve a conflict. These are the rows that can have none, and the rest."""
         columns = [*postgres_schema.COLUMNS[table]]
         key_of = operator.itemgetter(*map(columns.index, schema.DERIVED_ORDER[table].split(", ")))
-        stored = self._present(table, columns[0], [*dict.fromkeys(row[0] for row in rows)])
         new: dict[Any, Row] = {}
-        rest = [row for row in rows if row[0] in stored or new.setdefault(key_of(row), row) is not row]
-        return [*new.values()], rest
-
-    def _present(self, table: str, column: str, names: list[str]) -> set[str]:
-        sql = f"SELECT {column} FROM {table} WHERE {column} = ANY (ARRAY(SELECT j.value FROM json_each(?) AS j))"
-        return {row[0] for row in self.db.execute(sql, (encode(names).decode(),))}
+        rest = [row for row in rows if new.setdefault(key_of(row), row) is not row]  # while the server is still busy
+        if stored := present(self.db, table, columns[0], [row[0] for row in rows]):
+            rest = [row for row in rows if row[0] in stored or new[key_of(row)] is not row]
+        return [row for row in new.values() if row[0] not in stored], rest
 
     def known_ids(self, ids: list[str]) -> set[str]:
-        known = self._present("client_ids", "id", names := [*map(fitting.fit, ids)])
+        known = present(self.db, "client_ids", "id", names := [*map(fitting.fit, ids)])
         return {id for id, name in zip(ids, names, strict=True) if name in known} if known else known
+
+    def prepare_first(self, drafts: Sequence[Draft], size: int) -> Sequence[Prepared]:
+        return [Prepared([payload_rows(enumerate([draft.payload for draft in drafts], size))], ())]
 
     def prepare(self, records: Sequence[Record], nodes: Iterable[Node]) -> Prepared:
         fitted = self.fitted(records)
-        return Prepared([*evidence(records), *from_bodies(fitted, nodes, are_new=True)], consequential(fitted))
+        return Prepared([record_rows(records), *from_bodies(fitted, nodes, are_new=True)], consequential(fitted))
 
     def write(self, prepared: Prepared) -> None:
         for rows in prepared.writes:
