@@ -20,8 +20,8 @@ FIELDS = (
 )
 _QUERY_FIELDS = "key", "sig", "signature"  # secrets only in a URL's query
 
-# How a token starts, and how it goes on. `suspects` relies on two things that they have in common: the start holds a
-# dash, an underscore, an I or a J; and the first 16 characters are letters, digits, dashes and underscores.
+# How a token starts, and how it goes on. `suspects` relies on what they have in common: the start holds a dash, an
+# underscore, an I or a J, and a letter past f; and the first 16 characters are letters, digits, dashes and underscores.
 TOKENS = {
     "sk-": r"[\w-]{16,}",
     **dict.fromkeys(["sk_live_", "sk_test_", "rk_live_", "rk_test_"], r"[\w-]{8,}"),
@@ -38,6 +38,7 @@ TOKENS = {
 _TOKENS = f"(?<![A-Za-z0-9])(?:{'|'.join(start + rest for start, rest in TOKENS.items())})"
 _TOKEN_START = re.compile("|".join(TOKENS).encode())
 _RUN = b" " + b"a" * 16
+_IN_A_UUID = b"-0123456789abcdef"
 _TOKEN_TEXT = re.compile(_TOKENS, re.ASCII)
 _TOKEN_BYTES = re.compile(_TOKENS.encode())
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----.*?(?:-----END[A-Z ]*-----|\Z)", re.S)
@@ -81,6 +82,8 @@ def _may_hold_a_key(text: str) -> bool:
     while (start := runs.rfind(_RUN, 0, start)) >= 0:
         end = runs.find(b" ", start + 1)
         run = data[start : end - 1] if end >= 0 else data[start:]
+        if not run.lstrip(_IN_A_UUID):
+            continue
         if _TOKEN_START.search(run) and (run.startswith(b"eyJ") or _TOKEN_BYTES.search(run)):
             return True
     return False
@@ -100,8 +103,8 @@ class Redactor:
             rf"""((?ai:{endings}))(\\?["']?[ \t]{{0,32}}+(?:=>|[:=])[ \t]{{0,32}}+)(?=[^\s=])"""
         )
         # Reversed, the pattern starts with a literal, which `re` finds many times faster than alternatives.
-        backwards = b"|".join(re.escape(words[-1].encode()[::-1]) for words in names)
-        self._reversed_assignment = re.compile(rb""":[ \t]{0,32}+["']?\\?(?:%s)""" % backwards)
+        backwards = b"|".join({re.escape(words[-1].encode()[::-1]): None for words in names})
+        self._reversed_assignment = re.compile(rb""":[ \t"'\\]*+(?:%s)""" % backwards)
         # Dictionary keys known to be neither the name of a secret nor a secret themselves.
         self.plain_keys: set[str] = set()
 
