@@ -9,9 +9,8 @@ from .intake import Segment, Targets
 from .record import Entry
 
 _WORTH_READING_AHEAD = 128 << 10
-# Small records take many times their size in memory.
-_MOST_RECORDS = 3500
-_FIRST_BATCH = 1 << 20  # when the size of its records is not yet known
+# However many bytes a batch may have, this keeps two batches within the sidecar's memory. See `Segment.read`.
+_MOST_WEIGHT = 4 << 20
 
 # In each segment, where the frames of a batch may start.
 Portion = dict[Segment, range]
@@ -20,7 +19,6 @@ Portion = dict[Segment, range]
 class Haul(NamedTuple):
     entries: Sequence[Entry]
     ends: dict[Segment, int]
-    size: int
 
 
 def _portion(targets: Targets, limit: int, done: Mapping[Segment, int]) -> Portion:
@@ -40,9 +38,9 @@ def _haul(portion: Portion, finish: Callable[[list[Entry]], Sequence[Entry]] = l
     entries: list[Entry] = []
     ends = {}
     for segment, starts in portion.items():
-        found, ends[segment] = segment.read(starts)
+        found, ends[segment] = segment.read(starts, _MOST_WEIGHT / len(portion))
         entries += found
-    return Haul(finish(entries), ends, sum(ends[segment] - starts.start for segment, starts in portion.items()))
+    return Haul(finish(entries), ends)
 
 
 class Hauler:
@@ -54,13 +52,15 @@ class Hauler:
     def take(self, targets: Targets, limit: int) -> Haul:
         """A batch that brings the targets nearer. One that was read ahead will do, if it is no larger than needed."""
         ahead, self._ahead = self._ahead, None
+        due = _portion(targets, limit, {})
         if ahead:
             portion, haul = ahead
+            # It is not next if the batch before it failed, even where that one lay in earlier segments.
+            is_next = all(segment in due and starts.start == segment.done for segment, starts in portion.items())
             wanted = min(limit, sum(end - segment.done for segment, end in targets.items()))
-            is_next = all(starts.start == segment.done for segment, starts in portion.items())
-            if is_next and portion.keys() & targets.keys() and sum(map(len, portion.values())) <= wanted:
+            if is_next and sum(map(len, portion.values())) <= wanted:
                 return haul.result()
-        return _haul(_portion(targets, min(limit, _FIRST_BATCH), {}))
+        return _haul(due)
 
     def read_ahead(
         self, last: Haul, targets: Targets, limit: int, finish: Callable[[list[Entry]], Sequence[Entry]]
@@ -68,8 +68,6 @@ class Hauler:
         """Begin on the batch after `last`. The helper gives its entries to `finish`."""
         if not self.helper or limit < _WORTH_READING_AHEAD:
             return
-        if last.entries:
-            limit = min(limit, _MOST_RECORDS * last.size // len(last.entries))
         if portion := _portion(targets, limit, last.ends):
             try:
                 self._ahead = portion, self.helper.submit(_haul, portion, finish)

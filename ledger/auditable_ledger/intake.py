@@ -22,6 +22,8 @@ SMALL_BACKLOG = 64 << 10
 _SCAN_BYTES = 256 << 10
 _SLACK = 8 << 10  # read past the last frame's start, which mostly takes in its end
 _BLANK = b"#"  # what an erasure leaves of a committed frame. JSON never starts so
+_LEAST_WEIGHT = 1200  # a small record's objects and rows take far more than its text
+_SWELLING = 3  # a detail is decoded into objects, and one emoji makes Python keep four bytes for each letter
 
 log = logging.getLogger("auditable")
 
@@ -63,15 +65,18 @@ class Segment:
                     return
                 self.whole = tags[tag] = offset = offset + header + length
 
-    def read(self, starts: range) -> tuple[list[Entry], int]:
-        """The entries whose frames start in this range, and the offset at which they end. Any thread may call it."""
+    def read(self, starts: range, room: float) -> tuple[list[Entry], int]:
+        """The entries whose frames start in this range, and the offset at which they end. Any thread may call it.
+
+        It stops early once their weight fills `room`. Weight is length, raised for what takes more memory than most.
+        """
         first, whole, entries = starts.start, self.whole, list[Entry]()
         try:
             with open(self._location, "rb", buffering=0) as file:
                 data = os.pread(file.fileno(), min(starts.stop + _SLACK, whole) - first, first)
                 unpack, header, salts = FRAME.unpack_from, FRAME.size, new_salts()
                 offset, last = 0, min(len(starts) - 1, len(data) - header)
-                while offset <= last:
+                while offset <= last and room > 0:
                     length, checksum, _ = unpack(data, offset)
                     start, offset = offset, offset + header + length
                     frame = data[start + header : offset]
@@ -80,11 +85,15 @@ class Segment:
                         frame = os.pread(file.fileno(), offset - start - header, first + start + header)
                     try:
                         if crc32(frame) == checksum:
-                            entries.append(drafted(decode_entry(frame.decode()), next(salts)))
+                            entries.append(draft := drafted(decode_entry(frame), next(salts)))
+                            if draft.detail is not None or not frame.isascii():
+                                length *= _SWELLING
+                            room -= length if length > _LEAST_WEIGHT else _LEAST_WEIGHT
                             continue
                     except (ValueError, RecursionError):
                         pass
                     if frame[:1] != _BLANK:
+                        room -= _LEAST_WEIGHT
                         entries.append(
                             self._gap("a spooled record was damaged", first + start, first + start + len(frame))
                         )

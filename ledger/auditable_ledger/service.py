@@ -106,7 +106,7 @@ class Service(abc.ABC, Generic[W]):
 
     def drain(self, targets: Targets, limit: int) -> None:
         """Commit about `limit` bytes of spooled records, shared among the processes that wrote the targets."""
-        entries, ends, _ = haul = self.hauler.take(targets, limit)
+        entries, ends = haul = self.hauler.take(targets, limit)
 
         def read_ahead(pending: Batch) -> None:
             finish: Callable[[list[Entry]], Sequence[Entry]] = list

@@ -21,7 +21,10 @@ class Watch:
         self._settles = self._next_look = 0.0
 
     def may_have_changed(self) -> bool:
-        """False only if no name in it was made, removed or replaced since this was last True."""
+        """False only if no name in it was made, removed or replaced since this was last True.
+
+        Where directories keep no true times, a change can go unseen for `LOOK_EVERY` seconds.
+        """
         now = time.monotonic()
         try:
             found = os.stat(self._path)

@@ -12,6 +12,7 @@ from auditable_ledger.fleet.service import FleetService
 from auditable_ledger.fleet_directory import located
 from auditable_ledger.record import Body, Entry, Step
 from auditable_ledger.spool import Spool
+from auditable_ledger.stores.fitting import fit
 from auditable_ledger.stores.postgres_lookups import present
 from auditable_ledger.verify import verify
 from postgres import execute
@@ -68,6 +69,16 @@ def test_a_large_batch_may_repeat_records_end_steps_and_join_runs(new_service, s
     service.commit([*begun[70:], *ends, *(step(run=entry.body.id) for entry in begun), *ends])
     assert execute(store, "select status, count(*) from steps group by 1") == [("ok", 200)]
     assert execute(store, "select count(*) from runs") == [(100,)] and not verify(service.directory).gaps
+
+
+@pytest.mark.parametrize("odd", ["a\0", "a" * 1000], ids=["zero", "long"])
+@pytest.mark.parametrize("count", [0, 100])
+def test_two_ids_that_are_one_in_the_tables_do_not_stop_their_batch(new_service, store, odd, count):
+    service = new_service("a")
+    alike = [Entry(Body("step", id, clock.now())) for id in (odd, fit(odd))]
+    before = service.size()
+    assert not service.commit([*alike, *(step() for _ in range(count))])
+    assert verify(service.directory).records == before + 2 + count
 
 
 @pytest.mark.parametrize("others_write", [False, True])

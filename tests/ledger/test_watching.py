@@ -10,6 +10,7 @@ import pytest
 
 from auditable_ledger import clock, spool, watching
 from auditable_ledger.directory import Directory
+from auditable_ledger.intake import Segment
 from auditable_ledger.record import Body, Entry
 from auditable_ledger.solo_service import SoloService
 from auditable_ledger.verify import verify
@@ -111,3 +112,18 @@ def test_a_hurried_look_finds_a_new_process_s_records_and_an_old_one_s(service, 
             service.drain(service.intake.everything(), 1000)
             settle(moment, lambda: service.intake.refresh(hurried=True))
     assert service.size() == 6
+
+
+def test_a_hurried_look_tries_an_unreadable_spool_file_again(service, directory, moment, monkeypatch):
+    def refuse(segment):
+        raise PermissionError("not yours")
+
+    with contextlib.closing(spool.Spool(directory)) as outbox:
+        outbox.append(entry())
+        settle(moment, lambda: service.intake.refresh(hurried=True))
+        with monkeypatch.context() as patch:
+            patch.setattr(Segment, "scan", refuse)
+            service.intake.refresh(hurried=True)
+        assert service.intake.unreadable and not service.intake.everything()
+        service.intake.refresh(hurried=True)
+        assert service.intake.everything() and not service.intake.unreadable

@@ -5,6 +5,7 @@ the records and their order: not on the clock, nor on how they were batched.
 """
 
 import functools
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,6 +17,9 @@ from ..record import Change, Detail, Record
 from .base import LOWEST_STORED_LEVEL, Connection, Insertion, Row, Store
 
 _NO_DETAIL = Detail()
+
+# Any other id may not be found by a store's search, or may be one with another once it is fitted.
+_is_plain = re.compile(r"[A-Za-z0-9_@.-]*").fullmatch
 
 _IGNORE = "DO NOTHING"
 _RUN = """(run_id) DO UPDATE SET agent = coalesce(runs.agent, excluded.agent),
@@ -70,7 +74,7 @@ def from_bodies(records: Sequence[Record], nodes: Iterable[Node], *, are_new: bo
                  step.started_at, ended_at, step.action, seq, end_seq)
             )  # fmt: skip
     return [
-        ("client_ids", ids, "" if are_new else _IGNORE),
+        ("client_ids", ids, "" if are_new and _is_plain("".join([row[0] for row in ids])) else _IGNORE),
         ("tree", [node for node in nodes if node[0] >= LOWEST_STORED_LEVEL], ""),
         ("run_records", members, ""),
         ("runs", [*runs.values()], _RUN),
