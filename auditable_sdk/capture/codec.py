@@ -11,6 +11,7 @@ import contextlib
 import types
 from typing import Any
 
+import msgspec
 from msgspec import Raw
 
 from auditable_ledger.record import Value, encode
@@ -182,3 +183,15 @@ def _text_of(error: BaseException, known: list[str], depth: int = 0) -> str:
         else:
             parts.append(arg if type(arg) is str else str(capture(arg, known).json, "utf-8"))
     return ", ".join(parts)
+
+
+def unrecordable(value: Any) -> str | None:
+    """The name of the first type in the value that is not recorded, or None if there is none."""
+    stored = capture(value, [])
+    for path, tag, *extra in stored.marks:
+        if tag == "lost" and str(extra[0]).startswith("not a kind"):
+            part = msgspec.json.decode(stored.json)
+            for step in path:
+                part = part[step]
+            return str(part)[1:-1]
+    return None

@@ -36,7 +36,7 @@ _NAMED = type, types.ModuleType, types.FunctionType, types.MethodType, types.Bui
 _DATA = str, int, float, bytes, Decimal, Fraction, dt.date, dt.time, dt.timedelta, uuid.UUID, pathlib.PurePath, tuple
 
 
-def fingerprint(value: Any) -> str:
+def fingerprint(value: Any, *, contents: bool = False) -> str:
     done: dict[int, tuple[bytes, Any]] = {}  # holds each value too, so that its id is not reused
     depth_of: dict[int, int] = {}
     top: list[bytes] = []

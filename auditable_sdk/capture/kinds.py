@@ -93,3 +93,23 @@ def is_handle(cls: type) -> bool:
 def is_secret_box(cls: type) -> bool:
     """Pydantic's SecretStr, and its like."""
     return hasattr(cls, "get_secret_value")
+
+
+def attribute(value: Any, name: str, *, load: bool) -> Any:
+    """`getattr` for a template. A row is loaded only with `load`, and its session is never flushed."""
+    state = getattr(value, "_sa_instance_state", None) if hasattr(type(value), "_sa_class_manager") else None
+    if state is None or state.key is None or name in state.dict:
+        return getattr(value, name)
+    for column, part in zip(state.mapper.primary_key, state.identity, strict=True):
+        if state.mapper.get_property_by_column(column).key == name:
+            return part
+    if not load and name in state.unloaded:
+        raise AttributeError(f"{name} is not loaded")
+    if state.session is None:
+        return getattr(value, name)
+    with state.session.no_autoflush:
+        return getattr(value, name)
+
+
+def register_type(cls: type, *, dump: Any, load: Any = None) -> None:
+    raise NotImplementedError
