@@ -26,23 +26,26 @@ __all__ = ["Clock", "Ledger", "throwaway_ledger"]
 
 
 class Clock:
-    """The time that records, watches, approvals and `settle` go by, here and in child processes.
+    """The time that records, watches and approvals go by, here and in child processes.
 
     It keeps ticking. Waits, such as `lease_timeout`, are in real time.
     """
 
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._offset = float(file.read_text()) if file.exists() else 0.0
+        self._offset, self._monotonic = map(float, file.read_text().split()) if file.exists() else (0.0, 0.0)
 
     def now(self) -> datetime:
         return datetime.fromisoformat(_clock.now())
 
-    def advance(self, duration: Duration) -> None:
-        self._offset += seconds(duration, "duration")
+    def advance(self, duration: Duration, *, monotonic: bool = False) -> None:
+        """Step the time of day. With `monotonic`, step the monotonic clock too, on which `settle` must also pass."""
+        step = seconds(duration, "duration")
+        self._offset += step
+        self._monotonic += step if monotonic else 0
         catch_up()  # so that a process which died before the jump is known to have died before it
         draft = self._file.with_suffix(".new")
-        draft.write_text(repr(self._offset))
+        draft.write_text(f"{self._offset} {self._monotonic}")
         draft.replace(self._file)
 
 

@@ -3,14 +3,16 @@
 Timestamps are ISO 8601 UTC with microseconds, so they sort as text. Within a
 process they never repeat or go back, which is what orders a read after a write.
 
-Tests move the clock with a file that holds an offset in seconds. Its path is in
-the environment, so the sidecar and other child processes move with it.
+Tests move the clock with a file that holds an offset in seconds, and then one for the monotonic
+clock. Its path is in the environment, so the sidecar and other child processes move with it.
 """
 
+import functools
 import itertools
 import os
 import time
 from datetime import UTC, datetime, timedelta
+from hashlib import sha256
 
 OFFSET_VARIABLE = "AUDITABLE_TEST_CLOCK"
 START_OF_TIME = "0001-01-01T00:00:00.000000Z"
@@ -30,11 +32,11 @@ def follow(offset_file: str | None) -> None:
     _offset_file, _latest = offset_file, 0
 
 
-def _offset(path: str) -> int:
+def _offset(path: str, which: int = 0) -> int:
     try:
         with open(path, "rb") as file:
-            return round(float(file.read()) * 1e6)
-    except (OSError, ValueError):
+            return round(float(file.read().split()[which]) * 1e6)
+    except (OSError, ValueError, IndexError):
         return 0
 
 
@@ -61,6 +63,21 @@ def _enter_millisecond(micros: int) -> str:
     text += _ENDINGS[micros // 1000 % 1000][:3]
     _millisecond = micros, text
     return text
+
+
+def uptime() -> dict[str, int]:
+    """A monotonic clock's reading in microseconds, under a name that all processes with that clock share."""
+    return {_boot(): time.monotonic_ns() // 1000 + (_offset(_offset_file, 1) if _offset_file else 0)}
+
+
+@functools.cache
+def _boot() -> str:
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            name = file.read()
+    except OSError:
+        name = os.uname().nodename  # a reading from before a restart can only understate the time since
+    return sha256(name.encode(errors="replace")).hexdigest()[:16]
 
 
 def seconds_between(earlier: str, later: str) -> float:

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from . import record
+from .names import fold
 from .record import ABSENT, Decision, Entry, Grade, Payload
 
 VERSION = 1
@@ -65,6 +66,21 @@ class StoredAction(Struct):
     # It read what an erased action wrote, and that effect can no longer be rewound.
     entangled: bool = False
     has_outcome: bool = False
+    swept: bool = False
+    # Readings of `clock.uptime` since it took this status, the first on each clock.
+    uptimes: dict[str, int] = {}
+    # With status `rejected`: who said so, and their note.
+    rejection: tuple[str | None, str | None] = (None, None)
+
+
+class Namesake(Struct):
+    """Another action whose key folds to the same as a call's."""
+
+    id: str
+    seq: int
+    key: str | None
+    status: record.Status
+    note: str | None
 
 
 class Quarantine(Struct):
@@ -78,10 +94,10 @@ class Quarantine(Struct):
 
     def covers(self, resource: str) -> bool:
         """People write "rate/EUR/USD" for "rate/EUR%2FUSD", and to hold too much is the safe mistake."""
-        names = resource, unquote(resource), resource.replace("\0", record.NUL_SHOWN)
-        return self.resource in names or (
-            self.resource.endswith("*") and any(n.startswith(self.resource[:-1]) for n in names)
-        )
+        ours, names = fold(self.resource), (fold(resource), fold(unquote(resource)))
+        if not ours.endswith("*"):
+            return ours in names
+        return resource.startswith(self.resource[:-1]) or any(name.startswith(ours[:-1]) for name in names)
 
 
 def covering(quarantines: Iterable[Quarantine], resources: Collection[str]) -> list[Quarantine]:
@@ -96,6 +112,9 @@ class Context(Struct):
     seen: dict[str, Seen]
     decision: Decision | None
     quarantines: list[Quarantine]
+    namesakes: list[Namesake] = []
+    # Actions that keep one of the call's resources, since the world may not show their effects yet.
+    in_flight: list[StoredAction] = []
 
 
 class Status(Struct):
@@ -124,6 +143,11 @@ class Lookup(Struct, tag=True):
     args_digest: str
     # The gate has no key: the digest stands for one call by a framework, and a held call is found by its arguments.
     implied: bool = False
+    # Such a held call counts only if this run made it.
+    confined: bool = False
+    # Folded digests of the true key and of the stored one, which is all that older records have.
+    folded: tuple[str, str] | None = None
+    writes: list[str] = []
 
 
 class Keyed(Struct, tag=True):

@@ -76,6 +76,12 @@ class Change(Struct, omit_defaults=True):
     gate: str | None = None
     # With status `compensated`: the source was seen to show it. Until then sweeps keep an eye on it.
     confirmed: bool = False
+    # With status `committed`: the source does not show the effect yet, so the action keeps its resources.
+    lagging: bool = False
+    # A person made this decision with no review open.
+    unasked: bool = False
+    # A reading of `clock.uptime`, from which `settle` is counted.
+    uptime: dict[str, int] = {}
     # The rest is set by records of kind `action`.
     blind: bool = False
     shadow: bool = False
@@ -85,6 +91,7 @@ class Change(Struct, omit_defaults=True):
     key_digest: str | None = None
     args_digest: str | None = None
     state_digest: str | None = None
+    folded_digest: str | None = None  # of the key: see `names.py`
 
 
 class Body(Struct, omit_defaults=True):
@@ -172,6 +179,16 @@ class Detail(Struct, omit_defaults=True):
     quarantines: list[int] = []
     # On an action with no key: a digest of the framework's thread, if `args_digest` covers that too.
     thread: str | None = None
+    # On an action with no key: only its own run may spend its approval.
+    confined: bool = False
+    # What the policy asked a person, and the actions with a like key that the review named.
+    question: str | None = None
+    namesakes: list[str] = []
+    # The gate's `settle`, and whether it has a `compensate`.
+    settle: Seconds | None = None
+    reversible: bool | None = None
+    # On an action of a method: the name of its instance's class.
+    instance: str | None = None
 
 
 class Value(Struct, omit_defaults=True):

@@ -173,7 +173,8 @@ class Service(abc.ABC, Generic[W]):
 
     def lookup(self, ask: protocol.Lookup) -> protocol.Context:
         context = self._context(ask)
-        if context.prior and context.prior.status in ("running", "compensating"):
+        others = [action for action in (context.prior, *context.in_flight) if action and action.id not in ask.scopes]
+        if any(action.status in ("running", "compensating") for action in others):
             self.tidy()  # its process may have died
             return self._context(ask)
         return context
@@ -181,18 +182,25 @@ class Service(abc.ABC, Generic[W]):
     def _context(self, ask: protocol.Lookup) -> protocol.Context:
         with self._writing() as writer, writer.store.transaction("DEFERRED"):
             store, keyed = writer.store, writer.digest_key.digest
-            action_id = questions.owner_of_key(store, keyed(ask.key_digest)) if ask.key_digest else None
-            if action_id is None and (ask.implied or not ask.key_digest):
-                action_id = questions.held_without_key(store, keyed(ask.args_digest), ask.run)
+            key_digest, args_digest = ask.key_digest and keyed(ask.key_digest), keyed(ask.args_digest)
+            action_id = questions.owner_of_key(store, key_digest, args_digest) if key_digest else None
+            if action_id is None and (ask.implied or not key_digest):
+                action_id = questions.held_without_key(store, args_digest, ask.run, confined=ask.confined)
+            namesakes = []
+            if key_digest and ask.folded:
+                namesakes = questions.namesakes(store, key_digest, keyed(ask.folded[0]), ask.folded[1])
+            in_flight = [id for id in questions.in_flight(store, ask.resources + ask.writes) if id != action_id]
             prior = questions.load(store, action_id) if action_id else None
             seen = {name: questions.last_read(store, ask.run, name, ask.scopes) for name in ask.resources}
             in_force = questions.quarantines(store) if ask.resources else []
             return protocol.Context(
                 prior,
-                prior is not None and prior.args_digest == keyed(ask.args_digest),
+                prior is not None and prior.args_digest == args_digest,
                 {name: read for name, read in seen.items() if read},
                 questions.last_decision(store, ask.run),
                 protocol.covering(in_force, ask.resources),
+                [other for other in namesakes if other.id != action_id],
+                [found for id in in_flight if (found := questions.load(store, id))],
             )
 
     def answer(self, ask: protocol.Operation) -> object:
@@ -238,7 +246,7 @@ class Service(abc.ABC, Generic[W]):
 
 def _abandoned(action_id: str, row: Standing) -> Entry:
     if row.status == "running":
-        kind, change = "outcome", Change(action_id, "in_doubt", row.rev)
+        kind, change = "outcome", Change(action_id, "in_doubt", row.rev, uptime=clock.uptime())
         detail = Detail(error="its process ended, or lost the ledger, before recording an outcome")
     else:
         kind, change = "compensation", Change(action_id, "compensation_failed", row.rev)

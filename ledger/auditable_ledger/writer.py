@@ -20,7 +20,7 @@ from .errors import Conflict, LedgerError, Unavailable
 from .keys import DigestKey
 from .lineage import Lineage
 from .merkle import Frontier
-from .record import OWN_KINDS, SALT_BYTES, Body, Change, Draft, Entry, drafted
+from .record import OWN_KINDS, SALT_BYTES, Body, Change, Detail, Draft, Entry, drafted
 from .stores import questions, schema
 from .stores.base import Store
 from .watching import Watch
@@ -145,7 +145,7 @@ class Writer(abc.ABC):
                 if batch.drafts:  # they may bear on the action
                     batch.write()
                 body = replace(body, action=(change := self._keyed(body.action)))
-                if refusal := self._refusal(body, change, keyless=not (entry.detail and entry.detail.key)):
+                if refusal := self._refusal(body, change, entry.detail or Detail()):
                     batch.refused[body.id] = Conflict(refusal)
                     continue
                 if fence := self._fence(change):
@@ -166,9 +166,10 @@ class Writer(abc.ABC):
             key_digest=change.key_digest and keyed(change.key_digest),
             args_digest=change.args_digest and keyed(change.args_digest),
             state_digest=change.state_digest and keyed(change.state_digest),
+            folded_digest=change.folded_digest and keyed(change.folded_digest),
         )
 
-    def _refusal(self, body: Body, change: Change, *, keyless: bool) -> str | None:
+    def _refusal(self, body: Body, change: Change, detail: Detail) -> str | None:
         """Why the change cannot follow what is recorded. This, not the leases, is the last word on keys."""
         if not _is_time(body.at):  # watches and approvals are counted from it
             return f"{body.at!r} is not a time"
@@ -182,9 +183,11 @@ class Writer(abc.ABC):
         elif change.rev != now.rev:
             return f"action {change.id} has moved on, and is now {now.status}"
         if kind == "action" and change.status != "blocked":
-            other = questions.owner_of_key(self.store, change.key_digest) if change.key_digest else None
-            if other is None and keyless and change.status == "pending_review" and now is None:
-                other = questions.held_without_key(self.store, change.args_digest or "")
+            store, args_digest = self.store, change.args_digest or ""
+            other = questions.owner_of_key(store, change.key_digest, args_digest) if change.key_digest else None
+            if other is None and not detail.key and change.status == "pending_review" and now is None:
+                run = body.run if detail.confined else None
+                other = questions.held_without_key(store, args_digest, run, confined=detail.confined)
             if other not in (None, change.id):
                 return f"action {other} already stands for this call"
         return None

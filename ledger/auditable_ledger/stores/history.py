@@ -33,6 +33,45 @@ WHERE r.mode = 'read' AND NOT EXISTS (
         "reversed": None,
         "failed_steps": None,
     },
+    3: {
+        "in_flight": None,
+        "in_flight_by_resource": None,
+        "folded_keys": None,
+        "actions": """CREATE TABLE actions (
+    action_id TEXT NOT NULL UNIQUE,
+    step_id TEXT NOT NULL,
+    run_id TEXT REFERENCES runs (run_id),
+    gate TEXT NOT NULL,
+    key TEXT,
+    status TEXT NOT NULL,
+    verdict TEXT,
+    reason TEXT,
+    blind INTEGER NOT NULL,
+    shadow INTEGER NOT NULL,
+    cost REAL,
+    args TEXT,
+    result TEXT,
+    error TEXT,
+    decision_id TEXT,
+    started_at TEXT NOT NULL,
+    changed_at TEXT NOT NULL,
+    watch_until TEXT,
+    approved_by TEXT,
+    approved_until TEXT,
+    watch REAL,
+    approval_ttl REAL,
+    key_digest TEXT, -- null once the key is free again
+    args_digest TEXT,
+    state_digest TEXT,
+    holder TEXT,
+    rejected INTEGER NOT NULL DEFAULT 0, -- after its commit, by a person
+    rev INTEGER NOT NULL,
+    intent_seq INTEGER NOT NULL,
+    outcome_seq INTEGER,
+    compensation_seq INTEGER,
+    seq INTEGER PRIMARY KEY REFERENCES records (seq)
+)""",
+    },
 }
 
 

@@ -13,7 +13,8 @@ import msgspec
 
 from .. import clock
 from ..merkle import Node
-from ..record import Change, Detail, Record
+from ..names import folded_digest
+from ..record import Change, Detail, Record, encode
 from .base import LOWEST_STORED_LEVEL, Connection, Insertion, Row, Store
 
 _NO_DETAIL = Detail()
@@ -97,11 +98,16 @@ def project_payloads(store: Store, records: Sequence[Record]) -> None:
             touches.append((t.step, body.run, t.resource, t.mode, t.grade, t.at, t.scope, seq))
         for e in detail.edges:
             edges.append((e.step, e.depends_on, e.resource or "", e.grade, seq))
-        if body.action is not None:
+        if body.action is not None and body.kind == "settled":
+            _settled(store.db, record, body.action)
+        elif body.action is not None:
             if body.action.status == "failed":  # it takes back the writes before it, and no later ones
                 store.insert("touches", touches, _IGNORE)
                 touches = []
             _change(store.db, record, body.action, detail)
+            if body.kind == "action" and body.action.status == "running" and not body.action.shadow:
+                kept = {(body.action.id, folded_digest(resource), seq) for resource in detail.writes}
+                store.insert("in_flight", sorted(kept), _IGNORE)
         elif detail.resource is not None:
             _quarantine(store.db, record, detail)
         elif body.kind == "aftermath":
@@ -135,11 +141,24 @@ def _quarantine(db: Connection, record: Record, detail: Detail) -> None:
         db.execute(sql, (by, body.at, detail.resource))
 
 
+def _settled(db: Connection, record: Record, change: Change) -> None:
+    """It notes another clock's reading, or else frees the action's resources. It is no change, so `rev` stays."""
+    if change.uptime:
+        row = db.execute("SELECT uptimes FROM actions WHERE action_id = ?", (change.id,)).fetchone()
+        readings = change.uptime | msgspec.json.decode((row and row[0]) or "{}")
+        db.execute("UPDATE actions SET uptimes = ? WHERE action_id = ?", (encode(readings).decode(), change.id))
+        return
+    db.execute("DELETE FROM in_flight WHERE action_id = ?", (change.id,))
+    if change.confirmed:  # it repeats the outcome, with the state that shows it
+        db.execute("UPDATE actions SET outcome_seq = ? WHERE action_id = ?", (record.seq, change.id))
+
+
 def _change(db: Connection, record: Record, change: Change, detail: Detail) -> None:
     row = db.execute(
-        "SELECT status, rev, step_id, watch, approval_ttl, seq, rejected FROM actions WHERE action_id = ?", (change.id,)
+        "SELECT rev, status, step_id, watch, approval_ttl, seq, rejected, swept_at FROM actions WHERE action_id = ?",
+        (change.id,),
     ).fetchone()
-    status, rev, step_id, watch, approval_ttl, first_seq, rejected = row or (None, 0, None, None, None, None, False)
+    rev, status, step_id, watch, approval_ttl, first_seq, rejected, swept_at = row or (0, *[None] * 7)
     body, at = record.body, record.body.at
     result = record.payload.result if record.payload else None
 
@@ -148,7 +167,16 @@ def _change(db: Connection, record: Record, change: Change, detail: Detail) -> N
         if value is not None:
             new[column] = value
     if change.status != status:
-        new |= {"changed_at": at, "error": detail.error}
+        uptimes = encode(change.uptime).decode() if change.uptime else None
+        new |= {"changed_at": at, "error": detail.error, "uptimes": uptimes}
+    if (
+        status in ("running", "in_doubt", "committed")
+        and change.status not in (status, "in_doubt")
+        and not change.lagging
+    ):
+        db.execute("DELETE FROM in_flight WHERE action_id = ?", (change.id,))
+    if body.kind == "verdict" and not swept_at:
+        new["swept_at"] = at
     if body.kind == "action":
         new |= {
             "step_id": body.step.id if body.step else change.id,
@@ -166,6 +194,7 @@ def _change(db: Connection, record: Record, change: Change, detail: Detail) -> N
             "key_digest": change.key_digest,
             "args_digest": change.args_digest,
             "state_digest": change.state_digest,
+            "folded_digest": change.folded_digest or (detail.key and folded_digest(detail.key)),
             "approved_by": change.by,
             "approved_until": None,
             "intent_seq": record.seq,
@@ -180,6 +209,8 @@ def _change(db: Connection, record: Record, change: Change, detail: Detail) -> N
         new["key_digest"] = None
     if change.status == "approved":
         new |= {"approved_by": change.by, "approved_until": clock.after(at, approval_ttl or 0)}
+        if change.state_digest:  # the reviewer was shown a later state than the call was held on
+            new["state_digest"] = change.state_digest
     if change.status == status == "committed" and change.review in ("approved", "rejected"):
         new["watch_until"] = at if change.review == "approved" else clock.END_OF_TIME
         new["rejected"] = change.review == "rejected"
@@ -224,6 +255,9 @@ def _pass_key_on(db: Connection, seq: int | None) -> None:
 def _review(db: Connection, record: Record, change: Change, detail: Detail) -> None:
     # With no decision, what the review asked about was settled without a person.
     decided = change.review not in (None, "open")
+    opening = "INSERT INTO reviews (action_id, reason, opened_at, seq) VALUES (?, ?, ?, ?)"
+    if decided and change.unasked:
+        db.execute(opening, (change.id, detail.question, record.body.at, record.seq))
     db.execute(
         """UPDATE reviews SET decision = ?, decided_by = ?, decided_at = ?, note = ?
         WHERE action_id = ? AND decision IS NULL""",
@@ -236,5 +270,4 @@ def _review(db: Connection, record: Record, change: Change, detail: Detail) -> N
         ),
     )
     if change.review == "open":
-        sql = "INSERT INTO reviews (action_id, reason, opened_at, seq) VALUES (?, ?, ?, ?)"
-        db.execute(sql, (change.id, detail.reason, record.body.at, record.seq))
+        db.execute(opening, (change.id, detail.reason, record.body.at, record.seq))

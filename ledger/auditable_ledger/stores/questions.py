@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from ..protocol import Quarantine, Seen, StoredAction, Summary
+import msgspec
+
+from ..names import folded_digest
+from ..protocol import Namesake, Quarantine, Seen, StoredAction, Summary
 from ..record import Decision, Payload, decode_detail, encode
 from .base import Store
 from .schema import HELD, WAITING
@@ -41,16 +44,34 @@ def last_action_began_after(store: Store, moment: str) -> bool:
     return bool(store.value("SELECT started_at > ? FROM actions ORDER BY seq DESC LIMIT 1", moment))
 
 
-def owner_of_key(store: Store, key_digest: str) -> str | None:
-    sql = "SELECT action_id FROM actions WHERE key_digest = ?"
-    row = store.db.execute(sql, (key_digest,)).fetchone()
-    return row[0] if row else None
+def owner_of_key(store: Store, key_digest: str, args_digest: str | None) -> str | None:
+    """A rejected action owns its key only against the very call that was rejected."""
+    sql = "SELECT action_id, status = 'rejected', args_digest FROM actions WHERE key_digest = ?"
+    rows = store.db.execute(sql, (key_digest,)).fetchall()
+    owners = [(rejected, id) for id, rejected, digest in rows if not rejected or digest == args_digest]
+    return max(owners)[1] if owners else None
 
 
-def held_without_key(store: Store, args_digest: str, run: str | None = None) -> str | None:
+_NOTE = "(SELECT note FROM reviews AS r WHERE r.action_id = a.action_id AND decision = 'rejected')"
+
+
+def namesakes(store: Store, key_digest: str, *folded: str) -> list[Namesake]:
+    select = f"SELECT action_id, seq, key, status, CASE WHEN status = 'rejected' THEN {_NOTE} END FROM actions AS a"
+    sql = f"""{select} WHERE key_digest = ?
+        UNION {select} WHERE folded_digest IN (?, ?) AND +key_digest IS NOT NULL ORDER BY 2"""
+    return [Namesake(*row) for row in store.db.execute(sql, (key_digest, *folded))]
+
+
+def in_flight(store: Store, resources: list[str]) -> list[str]:
+    digests = {*map(folded_digest, resources)}
+    sql = "SELECT action_id FROM in_flight WHERE resource = ?"
+    return sorted({row[0] for digest in digests for row in store.db.execute(sql, (digest,))})
+
+
+def held_without_key(store: Store, args_digest: str, run: str | None = None, *, confined: bool = False) -> str | None:
     """With no key, only the run that was refused is known to be repeating the call that a person rejected."""
     sql = f"""SELECT action_id FROM actions INDEXED BY held WHERE args_digest = ? AND {HELD} AND key IS NULL
-        AND (status <> 'rejected' OR run_id = ?) ORDER BY seq DESC"""
+        AND ({"" if confined else "status <> 'rejected' OR "}run_id = ?) ORDER BY seq DESC"""
     row = store.db.execute(sql, (args_digest, run and store.fit(run))).fetchone()
     return row[0] if row else None
 
@@ -61,16 +82,20 @@ def load(store: Store, action_id: str) -> StoredAction | None:
             changed_at, watch_until, approved_by, approved_until, args_digest, state_digest,
             rejected, EXISTS (SELECT 1 FROM reviews AS r WHERE r.action_id = a.action_id AND decision IS NULL), shadow,
             intent_seq, outcome_seq, compensation_seq,
-            EXISTS (SELECT 1 FROM entangled AS e WHERE e.action_id = a.action_id)
+            EXISTS (SELECT 1 FROM entangled AS e WHERE e.action_id = a.action_id), swept_at, uptimes
         FROM actions AS a WHERE action_id = ?""",
         (store.fit(action_id),),
     ).fetchone()
     if row is None:
         return None
-    columns, flags, seqs = row[:-7], row[-7:-4], row[-4:-1]
+    columns, flags, seqs, (entangled, swept_at, uptimes) = row[:-9], row[-9:-6], row[-6:-3], row[-3:]
     fields: list[Any] = [*columns, *map(bool, flags), *(_payload(store, seq) for seq in seqs)]
-    fields += [bool(row[-1]), seqs[1] is not None]
-    return StoredAction(*fields)
+    fields += [bool(entangled), seqs[1] is not None, swept_at is not None, msgspec.json.decode(uptimes or "{}")]
+    stored = StoredAction(*fields)
+    if stored.status == "rejected":
+        sql = "SELECT decided_by, note FROM reviews WHERE action_id = ? AND decision = 'rejected'"
+        stored.rejection = store.db.execute(sql, (stored.id,)).fetchone() or stored.rejection
+    return stored
 
 
 def last_read(store: Store, run: str, resource: str, scopes: list[str]) -> Seen | None:

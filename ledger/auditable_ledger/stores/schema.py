@@ -6,7 +6,7 @@ from them by `projection.py`, and can be dropped and built again.
 To change a released definition, raise VERSION and keep the old text in `history.py`.
 """
 
-VERSION = 3
+VERSION = 4
 
 EVIDENCE = {
     "records": """CREATE TABLE records (
@@ -40,6 +40,7 @@ DERIVED_ORDER = {
     "touches": "step_id, resource, mode, at",
     "edges": "step_id, depends_on, resource",
     "entangled": "action_id",
+    "in_flight": "action_id, resource",
     "run_records": "run_id, seq",
     "client_ids": "id",
     "tree": "level, position",
@@ -59,7 +60,7 @@ REFUSED = _one_of("status", "blocked", "rejected")
 REVERSED = _one_of("status", "compensating", "compensated", "compensation_failed")
 FAILED = _one_of("status", "error", "interrupted")
 # The tables that an erasure can change.
-FROM_PAYLOADS = "touches", "edges", "actions", "reviews", "quarantines", "entangled"
+FROM_PAYLOADS = "touches", "edges", "actions", "reviews", "quarantines", "entangled", "in_flight"
 
 TABLES = {
     # A run's records, less those that are a whole observed call: `step_rows` finds these, and they are the most.
@@ -72,6 +73,13 @@ TABLES = {
     "entangled": """CREATE TABLE entangled (
     action_id TEXT PRIMARY KEY,
     seq INTEGER NOT NULL
+) WITHOUT ROWID""",
+    # The resources that an action keeps until the world can show its effect, as folded digests.
+    "in_flight": """CREATE TABLE in_flight (
+    action_id TEXT NOT NULL,
+    resource TEXT NOT NULL,
+    seq INTEGER NOT NULL,
+    PRIMARY KEY (action_id, resource)
 ) WITHOUT ROWID""",
     "client_ids": """CREATE TABLE client_ids (
     id TEXT PRIMARY KEY,
@@ -155,7 +163,10 @@ TABLES = {
     intent_seq INTEGER NOT NULL,
     outcome_seq INTEGER,
     compensation_seq INTEGER,
-    seq INTEGER PRIMARY KEY REFERENCES records (seq)
+    seq INTEGER PRIMARY KEY REFERENCES records (seq),
+    swept_at TEXT,
+    folded_digest TEXT,
+    uptimes TEXT
 )""",
     "quarantines": """CREATE TABLE quarantines (
     resource TEXT NOT NULL,
@@ -187,6 +198,8 @@ INDEXES = {
     "snapshots": "CREATE INDEX snapshots ON touches (run_id, resource, grade, at) WHERE scope IS NOT NULL",
     "actions_by_run": "CREATE INDEX actions_by_run ON actions (run_id)",
     "keys": "CREATE INDEX keys ON actions (key_digest) WHERE key_digest IS NOT NULL",
+    "folded_keys": "CREATE INDEX folded_keys ON actions (folded_digest) WHERE folded_digest IS NOT NULL",
+    "in_flight_by_resource": "CREATE INDEX in_flight_by_resource ON in_flight (resource)",
     "held": f"CREATE INDEX held ON actions (args_digest) WHERE {HELD}",
     "waiting": f"CREATE INDEX waiting ON actions (status) WHERE {WAITING}",
     "refused": f"CREATE INDEX refused ON actions (run_id) WHERE {REFUSED}",
