@@ -38,15 +38,17 @@ def serve(
 ) -> None:
     """Serve the nine-dimension auditor, and read-only questions to the ledger.
 
-    Off loopback, HTTP needs a bearer token in AUDITABLE_MCP_TOKEN.
+    Over HTTP, the ledger's tools need a bearer token in AUDITABLE_MCP_TOKEN. So does listening off loopback.
     """
     from ..integrations.mcp_server import server as serving
 
     limit = parsed_time_limit(time_limit)
-    server = serving.build(serving.Toolbox(None if no_ledger else settings.client().directory, limit))
+    token = os.environ.pop("AUDITABLE_MCP_TOKEN", None)  # no child process needs it
+    withheld = transport == "http" and token is None and not no_ledger  # any user of the machine can reach a port
+    server = serving.build(serving.Toolbox(None if no_ledger or withheld else settings.client().directory, limit))
     if transport == "http":
         host = (host or os.environ.get("NINE_AUDIT_HOST", "")).strip().strip("[]") or "127.0.0.1"
-        _serve_http(server, host, _port(port), hosts, origins, not no_ledger)
+        _serve_http(server, host, _port(port), hosts, origins, token, withheld)
     elif host or port or hosts or origins:
         raise BadInput("--host, --port, --allow-host and --allow-origin need --transport http.")
     else:
@@ -63,11 +65,16 @@ def _port(given: str | None) -> int:
 
 
 def _serve_http(
-    server: Any, host: str, port: int, hosts: tuple[str, ...], origins: tuple[str, ...], has_ledger: bool
+    server: Any,
+    host: str,
+    port: int,
+    hosts: tuple[str, ...],
+    origins: tuple[str, ...],
+    token: str | None,
+    withheld: bool,
 ) -> None:
     from ..integrations.mcp_server import web
 
-    token = os.environ.pop("AUDITABLE_MCP_TOKEN", None)  # no child process needs it
     try:
         # IPv4 first, where a name has both.
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0])
@@ -82,7 +89,6 @@ def _serve_http(
     with listener, contextlib.suppress(KeyboardInterrupt):
         name = f"[{host}]" if ":" in host else host
         output.echo(f"Serving MCP at http://{output.text(name)}:{listener.getsockname()[1]}{web.PATH}", err=True)
-        if has_ledger and token is None:
-            advice = "Set AUDITABLE_MCP_TOKEN or give --no-ledger to prevent that."
-            output.echo(f"Any user of this machine can read the ledger through it. {advice}", err=True)
+        if withheld:
+            output.echo("The ledger's tools are left out. To offer them, set AUDITABLE_MCP_TOKEN.", err=True)
         web.serve_http(server, guard, listener)

@@ -49,6 +49,8 @@ ALLOW = GATE + 'policy = "allow"\n'
         ('[tools.get]\nabsent = "a"', "belongs to a source"),
         ('[tools.get]\nsource = "a/{b.c}"', "only a part"),
         ('other_tools = "deny"', "Give one of: allow, read-only, refuse"),
+        ('env.A = "${NOT_SET_ANYWHERE}"', "env.A: NOT_SET_ANYWHERE is not set"),
+        ('env."A=B" = "c"', "cannot be a variable"),
         ("timeout = 0", "longer than zero"),
     ],
     ids=lambda value: value[-30:],

@@ -195,6 +195,25 @@ def test_sql_cannot_write_and_has_limits_on_rows_size_time_and_memory(sidecar, t
     assert verified() == before and not (tmp_path / "copy").exists()
 
 
+@pytest.mark.parametrize("token", [None, TOKEN])
+def test_over_http_the_ledgers_tools_are_offered_only_with_a_token(sidecar, token):
+    echo("a salary")
+    process, port = listening(**{"AUDITABLE_MCP_TOKEN": token} if token else {})
+
+    def ask(method, **params):
+        headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+        body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("POST", "/mcp", body, headers | {"Authorization": f"Bearer {TOKEN}"})
+            return json.load(connection.getresponse())["result"]
+
+    assert len(ask("tools/list")["tools"]) == (9 if token else 3)
+    answer = ask("tools/call", name="query_ledger", arguments={"sql": "select args from steps"})
+    assert ("a salary" in str(answer)) == bool(token)
+    process.send_signal(2)
+    assert ("set AUDITABLE_MCP_TOKEN" in process.stderr.read()) == (not token)
+
+
 def test_http_checks_the_token_the_host_and_the_origin(ledger):
     allowed = ["--allow-host", "Audit.Example.com", "--allow-origin", "https://app.example.com/"]
     process, port = listening(*allowed, AUDITABLE_MCP_TOKEN=TOKEN)

@@ -2,18 +2,17 @@
 
 import contextlib
 import itertools
-import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from auditable_ledger import clock
-from auditable_ledger.address import STORE_VARIABLE, address_of
 
 from ..mcp_steps import LIST, SNAPSHOT, Json, mapping, text_of
+from .environment import without_secrets
 from .messages import CANCELLED, LIST_CHANGED, Id, cleaned, encoded, from_server, id_of
 
 _MOST_PAGES = 100
@@ -35,12 +34,16 @@ class Child:
     """Waiters and `on_other` are called on the reading thread, in the order in which the server wrote."""
 
     def __init__(
-        self, command: Sequence[str], timeout: float, on_other: Callable[[Json, bytes], None], *, apart: bool = False
+        self,
+        command: Sequence[str],
+        timeout: float,
+        on_other: Callable[[Json, bytes], None],
+        *,
+        env: Mapping[str, str] | None = None,
+        apart: bool = False,
     ) -> None:
-        """`apart` keeps Ctrl-C from it, so that a sweep can finish the compensation in hand."""
-        environment = dict(os.environ)
-        if store := address_of(environment.get(STORE_VARIABLE)):  # the server is what is being audited
-            environment[STORE_VARIABLE] = store.bare_url
+        """`env` adds variables. `apart` keeps Ctrl-C from it, so that a sweep can finish the compensation in hand."""
+        environment = {**without_secrets(), **(env or {})}
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=apart, env=environment
         )

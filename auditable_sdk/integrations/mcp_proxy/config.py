@@ -67,6 +67,7 @@ class _Top(Struct, forbid_unknown_fields=True):
     paths: list[str] = []
     other_tools: str = "allow"
     timeout: Seconds = "60s"
+    env: dict[str, str] = {}
     tools: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
@@ -95,7 +96,18 @@ def load(file: str | os.PathLike[str]) -> Config:
     tools = {name: _checked(given, ToolConfig, f"tools.{name}") for name, given in top.tools.items()}
     if not top.name and any(tool.gate for tool in tools.values()):
         raise ConfigError('gates need the server to have a name, as in name = "files": sweeps know their own by it.')
-    return Config(top.name, top.paths, top.other_tools, top.timeout, tools, str(path.absolute().parent))
+    env = {name: _expanded(name, value) for name, value in top.env.items()}
+    return Config(top.name, top.paths, top.other_tools, top.timeout, env, tools, str(path.absolute().parent))
+
+
+def _expanded(name: str, value: str) -> str:
+    """No message here repeats the value, which may be a secret."""
+    if not name or "=" in name or "\0" in name + value:
+        raise ConfigError(f"env: {name!r} cannot be a variable. It needs a name with no =, and no NUL anywhere.")
+    try:
+        return re.sub(r"\$\{(\w+)\}", lambda found: os.environ[found[1]], value)
+    except KeyError as error:
+        raise ConfigError(f"env.{name}: {error.args[0]} is not set in the proxy's environment.") from None
 
 
 def _parsed(path: Path) -> Any:

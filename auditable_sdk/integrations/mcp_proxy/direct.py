@@ -18,7 +18,7 @@ class Connection:
     """Starts the server when it is first needed, and again if it has died."""
 
     def __init__(self, config: configs.Config, command: Sequence[str]) -> None:
-        self._command, self._lock = command, threading.Lock()
+        self._command, self._env, self._lock = command, config.env, threading.Lock()
         self._child: Child | None = None
         self._timeout = Rules(config, self._running).timeout
         atexit.register(self.close)
@@ -26,7 +26,7 @@ class Connection:
     def _running(self) -> Child:
         with self._lock:
             if self._child is None or not self._child.is_running:
-                self._child = child = Child(self._command, self._timeout, self._answer, apart=True)
+                self._child = child = Child(self._command, self._timeout, self._answer, env=self._env, apart=True)
                 child.listen()
                 try:
                     _shake_hands(child)

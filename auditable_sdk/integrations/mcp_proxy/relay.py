@@ -40,7 +40,7 @@ class Relay:
         self.is_open = False  # the server has taken the client's first requests, so it will take ours
         self.is_closing = False
         self.sweeping = threading.Lock()  # the server is kept while this is held
-        self.child: Child = Child(command, self._rules.timeout, self._from_server)
+        self.child: Child = Child(command, self._rules.timeout, self._from_server, env=config.env)
 
     def run(self) -> int:
         """Returns the server's exit status, once it has gone and every call has its outcome."""
