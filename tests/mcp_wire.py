@@ -46,6 +46,16 @@ def bank(**changes):
     return state
 
 
+def script(**replies):
+    """What the server answers from now on, by tool or method. A reply is a result, unless it holds an `error`."""
+    replies = {name: reply if "error" in reply else {"result": reply} for name, reply in replies.items()}
+    Path("scripted.json").write_text(json.dumps(replies))
+
+
+def said(text, **more):
+    return {"content": [{"type": "text", "text": text}], **more}
+
+
 def received():
     return Path("received").read_text().splitlines() if Path("received").exists() else []
 

@@ -22,10 +22,14 @@ from .refusals import explain
 
 Json = dict[str, Any]
 
-CALL, READ, LIST = "tools/call", "resources/read", "tools/list"
+CALL, READ, LIST, ELICIT = "tools/call", "resources/read", "tools/list", "elicitation/create"
 RUN, AGENT, STEP, LEDGER = "auditable/run", "auditable/agent", "auditable/step", "auditable/ledger"
-SNAPSHOT, REFUSAL = "auditable/snapshot", "auditable/refusal"
+SNAPSHOT, REFUSAL, ERROR = "auditable/snapshot", "auditable/refusal", "auditable/error"
+# The protocol's errors for a request that was not processed, and that the client can put right and send again:
+# headers that do not match, a missing capability, an unsupported version, and a URL that the user must visit.
+RETRY_CODES = -32020, -32021, -32022, -32042
 
+ALREADY_RAN = "This call has already run. Do not make it again."
 _MAY_HAVE_RUN = "{} may have run, although it failed. Do not try it another way: the action must be settled first."
 _STEP_ID = re.compile(r"[\w-]{8,64}", re.ASCII)
 
@@ -87,6 +91,12 @@ def is_complete(result: Mapping[str, Any]) -> bool:
 def is_unfinished(result: Mapping[str, Any]) -> bool:
     """The server asks for input, or has started a task."""
     return not is_complete(result) or "taskId" in mapping(result.get("task"))
+
+
+def is_declined(answer: Any) -> bool:
+    """Whether a client's answer to a server's request is a no. A form that is sent with every box unticked is one."""
+    action, form = mapping(answer).get("action"), mapping(mapping(answer).get("content"))
+    return action not in (None, "accept") or (bool(form) and all(value is False for value in form.values()))
 
 
 def payload(result: Mapping[str, Any]) -> Json:

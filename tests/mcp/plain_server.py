@@ -6,8 +6,11 @@ import sys
 from pathlib import Path
 
 BANK = Path("bank.json")
+SCRIPTED = Path("scripted.json")  # replies to give in place of the usual ones, by tool or method
 TOOLS = ["budget", "pay", "refund", "receipt", "echo", "script"]
 held = {}
+questions = {}
+fetching = {}
 
 
 def send(**message):
@@ -32,6 +35,13 @@ def pay(id, params, team, invoice, amount, how="well", **_):
         return said("Declined by the bank", isError=True)
     if how == "asking" and "inputResponses" not in params:
         return {"resultType": "input_required", "requestState": "opaque \u00e9", "inputRequests": {}}
+    if how == "eliciting" and "inputResponses" not in params:  # as servers asked before 2026-07-28
+        questions[f"q-{id}"] = id, params
+        meta = {"io.modelcontextprotocol/related-task": {"taskId": str(id)}} if "task" in params else {}
+        send(id=f"q-{id}", method="elicitation/create", params={"message": "Pay?", "_meta": meta})
+        return {"task": {"taskId": str(id), "status": "input_required"}} if "task" in params else None
+    if any(answer.get("action") != "accept" for answer in params.get("inputResponses", {}).values()):
+        return said("Payment cancelled")
     move(team, -amount, invoice, "paid")
     result = said(f"paid {invoice}", structuredContent={"receipt": f"r-{invoice}"})
     if how == "extended":
@@ -49,6 +59,8 @@ def pay(id, params, team, invoice, amount, how="well", **_):
 def call(id, params):
     name, arguments = params["name"], params.get("arguments", {})
     bank = json.loads(BANK.read_text())
+    if name in scripted:
+        return send(id=id, **scripted[name])
     if name == "reciept":
         return said("no such tool", isError=True)
     if name == "echo" and "result" in arguments:
@@ -77,8 +89,22 @@ for line in sys.stdin:
     with open("received", "a") as log:
         log.write(line)
     message = json.loads(line)
+    scripted = json.loads(SCRIPTED.read_text()) if SCRIPTED.exists() else {}
     id, method, params, result = message.get("id"), message.get("method"), message.get("params", {}), None
-    if method == "initialize" and "--stateless" in sys.argv:
+    if method in scripted:
+        send(id=id, **scripted[method])
+    elif method is None and id in questions:
+        id, params = questions.pop(id)
+        as_task = params.pop("task", None) is not None
+        result = call(id, params | {"inputResponses": {"ok": message.get("result", {})}})
+        if as_task:
+            held[id] = "task", result
+            for waiting in fetching.pop(id, []):
+                send(id=waiting, result=result)
+            continue
+    elif method == "tasks/result" and int(params["taskId"]) not in held:
+        fetching.setdefault(int(params["taskId"]), []).append(id)
+    elif method == "initialize" and "--stateless" in sys.argv:
         send(id=id, error={"code": -32601, "message": "no handshake"})
     elif "--stateless" in sys.argv and "io.modelcontextprotocol/protocolVersion" not in params.get("_meta", {}):
         send(id=id, error={"code": -32602, "message": "no version"})

@@ -105,13 +105,15 @@ def test_reconcile_frees_the_key_of_a_call_that_did_not_happen(ledger):
 def test_an_empty_answer_from_reconcile_is_no_proof_of_payment(ledger):
     reconcile = 'reconcile = { tool = "echo", arguments = { result = "found.json" }, absent = "unknown" }'
     empty = [{"content": [{"type": "text", "text": said}]} for said in ("[]", "{}", " null\n")]
-    empty += [{"content": [], "structuredContent": {"result": value}} for value in ([], "", None, "unknown")]
+    empty += [{"content": [], "structuredContent": {"result": value}} for value in ([], None, "unknown")]
+    empty += [{"content": [{"type": "text", "text": "Found 0"}], "structuredContent": value} for value in ([], {})]
+    empty += [{"content": [], "structuredContent": None}]
     with proxied(COVERS + reconcile) as wire:
         wire.pay(how="declined")
         for answer in *empty, {"content": []}:
             Path("found.json").write_text(json.dumps(answer))
             assert "may still land" in text(wire.pay(how="declined")), answer
-        for unclear in {"found": False}, {"id": 0}, {"result": False}:
+        for unclear in {"found": False}, {"id": 0}, {"result": False}, {"result": ""}, False, 0, "":
             Path("found.json").write_text(json.dumps({"content": [], "structuredContent": unclear}))
             assert "could mean either" in text(wire.pay(how="declined"))
         Path("found.json").write_text(json.dumps(found := {"content": [], "structuredContent": {"result": ["r-1"]}}))

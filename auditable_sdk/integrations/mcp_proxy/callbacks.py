@@ -1,31 +1,37 @@
 """A gate's callbacks, from a config: a built-in one, `module:function`, or a call of one of the server's tools."""
 
-import contextlib
 import importlib
 import json
 import re
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from ...capture.codec import describe
 from ...capture.resources import Field, Template
 from ...capture.unavailable import required
 from ...gate.action import Action, Callback
-from ..mcp_steps import Json, payload, text_of
-from .child import failure_text
+from ..mcp_steps import Json, payload
 from .config import ConfigError, ToolCall, pattern
-from .states import ToolFailed, result_of, value_of
-
-CallTool = Callable[[str, Json], Json]
+from .replies import ToolFailed, bare, result_of, texts_of, value_of
 
 _FACTS = "args", "result", "snapshot", "before", "after", "id", "key", "compensation_key"
+
+
+class Server(Protocol):
+    def call_tool(self, name: str, arguments: Json) -> Json: ...
+
+    def output_schema(self, name: str) -> Json: ...
+
+
+def is_function_name(name: str) -> bool:
+    return bool(re.fullmatch(r"[\w.]+:\w+", name))
 
 
 def named(name: str, built_in: Mapping[str, Any], folder: str, where: str) -> Any:
     if name in built_in:
         return built_in[name]
-    if not re.fullmatch(r"[\w.]+:\w+", name):
+    if not is_function_name(name):
         raise ConfigError(f"{where}: {name!r} is not known. Give {', '.join([*built_in, 'module:function'])}.")
     module, _, function = name.partition(":")
     if folder not in sys.path:
@@ -69,22 +75,22 @@ def _whole(value: Any) -> Any:
     return [_whole(item) for item in value] if isinstance(value, list) else value
 
 
-def _caller(given: ToolCall, call_tool: CallTool, where: str) -> Callable[[Action], Json]:
+def _caller(given: ToolCall, server: Server, where: str) -> Callable[[Action], Json]:
     fill = _compiled(given.arguments, where)
 
     def call(action: Action) -> Json:
         facts = {name: getattr(action, name) for name in _FACTS}
         if isinstance(action.result, dict) and "{result" in repr(given.arguments):
             facts["result"] = value_of(action.result)
-        return call_tool(given.tool, fill(facts))
+        return server.call_tool(given.tool, fill(facts))
 
     return call
 
 
-def compensation(given: ToolCall, call_tool: CallTool, where: str) -> Callback:
+def compensation(given: ToolCall, server: Server, where: str) -> Callback:
     if given.absent is not None:
         raise ConfigError(f"{where}: absent belongs to a source or to reconcile.")
-    call = _caller(given, call_tool, where)
+    call = _caller(given, server, where)
 
     def compensate(action: Action) -> Json:
         return payload(result_of(call(action)))
@@ -93,30 +99,27 @@ def compensation(given: ToolCall, call_tool: CallTool, where: str) -> Callback:
     return compensate
 
 
-def reconciliation(given: ToolCall, call_tool: CallTool, where: str) -> Callback:
+def reconciliation(given: ToolCall, server: Server, where: str) -> Callback:
     if given.absent is None:
         raise ConfigError(f"{where}: give absent, a pattern for the answer which means that it did not happen.")
-    call, absent = _caller(given, call_tool, where), pattern(given.absent, f"{where}.absent")
+    call, absent = _caller(given, server, where), pattern(given.absent, f"{where}.absent")
 
     def reconcile(action: Action) -> Json | None:
         reply = call(action)
-        if absent.search(failure_text(reply) or text_of(reply["result"]) or json.dumps(value_of(reply["result"]))):
+        if any(map(absent.search, texts_of(reply)[:1])):
             return None
         result = result_of(reply)
-        if (found := _bare(value_of(result))) in (None, "", [], {}):
+        found = bare(value_of(result))
+        if result.get("structuredContent") is None and not result.get("content"):  # how SDKs send None and []
             return None
+        if found in (None, [], {}):
+            return None
+        if result.get("structuredContent", True) is None:  # beside prose: the tool's answer, or a field left unset
+            if server.output_schema(given.tool):
+                return None
+            found = None
         if not (any(found.values()) if isinstance(found, dict) else found):  # such as {"found": false}, or {"id": 0}
             raise ToolFailed(f"its answer, {json.dumps(found)}, could mean either. If it means no, match it in absent")
         return payload(result)
 
     return reconcile
-
-
-def _bare(value: Json) -> Any:
-    """Without the object that an SDK, or `value_of`, put around it."""
-    found = next(iter(value.values())) if [*value] in (["result"], ["text"]) else value
-    if isinstance(found, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(found)
-        return found.strip()
-    return found

@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from auditable_ledger import clock
 
-from ..mcp_steps import LIST, SNAPSHOT, Json, mapping, text_of
+from ..mcp_steps import CALL, LIST, SNAPSHOT, Json, mapping
+from .elicitations import Elicitations
 from .environment import without_secrets
 from .messages import CANCELLED, LIST_CHANGED, Id, cleaned, encoded, from_server, id_of
+from .replies import ToolFailed, raise_if_retry_required
 
 _MOST_PAGES = 100
 
@@ -21,6 +23,7 @@ _MOST_PAGES = 100
 class Reply(NamedTuple):
     message: Json
     line: bytes
+    declined: bool  # the server put a question to the user meanwhile, and got no yes
 
 
 class NoReply(Exception):
@@ -54,6 +57,7 @@ class Child:
         self._why_gone: str | None = None
         self._tools: dict[str, Json] = {}
         self.envelope: Json = {}
+        self.elicitations = Elicitations()
         self.gone = threading.Event()
         self._reader = threading.Thread(target=self._read, daemon=True)
 
@@ -71,6 +75,11 @@ class Child:
             self._process.stdin.write(line + b"\n")
             self._process.stdin.flush()
 
+    def answer(self, message: Json, line: bytes) -> None:
+        """Pass on the answer to a request of the server's."""
+        self.elicitations.from_client(message)
+        self.send(line)
+
     def request(self, id: Id, line: bytes, waiter: Waiter) -> None:
         with self._lock:
             if (why := self._why_gone) is None:
@@ -84,6 +93,7 @@ class Child:
         return id in self._waiters
 
     def forget(self, id: Id) -> Waiter | None:
+        self.elicitations.close(id)
         with self._lock:
             return self._waiters.pop(id, None)
 
@@ -94,7 +104,7 @@ class Child:
         return id
 
     def ask(self, method: str, params: Json, meta: Json | None = None) -> Json:
-        """Returns the whole reply, which holds a `result` or an `error`."""
+        """Returns the whole reply, which holds a `result` or an `error`, unless it asks for a retry or follows a no."""
         answers: SimpleQueue[Reply | NoReply] = SimpleQueue()
         id = self.start_asking(method, params, answers.put, meta)
         try:
@@ -105,6 +115,9 @@ class Child:
             raise NoReply(f"the server did not answer within {self._timeout:g} s") from None
         if isinstance(answer, NoReply):
             raise answer
+        raise_if_retry_required(answer.message)
+        if answer.declined and method == CALL:
+            raise ToolFailed("the server asked a question, and got no yes")
         return answer.message
 
     def list_tools(self) -> list[Json]:
@@ -139,8 +152,11 @@ class Child:
         if message.get("method") == LIST_CHANGED:
             self._tools = {}
         id = None if "method" in message else id_of(message)  # the server numbers its own requests as it likes
+        with self._lock:
+            self.elicitations.from_server(message, self._waiters)
+        declined = id is not None and self.elicitations.close(id)
         if id is not None and (waiter := self.forget(id)):
-            waiter(Reply(message, line))
+            waiter(Reply(message, line, declined))
         elif not str(id).startswith(self._prefix):
             self._on_other(message, line)
 
@@ -172,10 +188,3 @@ class Child:
             except subprocess.TimeoutExpired:
                 insist()
         return self._process.wait()
-
-
-def failure_text(reply: Json) -> str | None:
-    """What a reply says went wrong, as a protocol error or a tool error. None if it is a result."""
-    if not isinstance(result := reply.get("result"), dict):
-        return str(mapping(reply.get("error")).get("message") or "the server's reply held no result")
-    return (text_of(result) or "the tool reported an error") if result.get("isError") else None

@@ -29,6 +29,10 @@ class ToolCall(Struct, forbid_unknown_fields=True):
     absent: str | None = None
 
 
+class Matching(Struct, forbid_unknown_fields=True):
+    matches: str
+
+
 class GateConfig(Struct, forbid_unknown_fields=True):
     policy: str | list[str]
     reads: dict[str, str] = {}
@@ -41,6 +45,7 @@ class GateConfig(Struct, forbid_unknown_fields=True):
     compensate: str | ToolCall | None = None
     reconcile: str | ToolCall | None = None
     require_read: bool = False
+    succeeded: str | Matching | None = None
     clean_errors: list[str] = []
     settle: Seconds = "60s"
     approval_ttl: Seconds = "24h"
@@ -135,7 +140,8 @@ def _checked(given: Any, cls: type[T], where: str) -> T:
         problem, _, inner = str(error).partition(" - at `$")
         place = (where + inner.rstrip("`")).lstrip(".")
         if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.S):
-            owner: type[Struct] = cls if not inner else GateConfig if inner == ".gate`" else ToolCall
+            owners: dict[str, type[Struct]] = {"": cls, ".gate`": GateConfig, ".gate.succeeded`": Matching}
+            owner = owners.get(inner, ToolCall)
             problem = f"the key {unknown[1]!r} is not known. The keys are: {', '.join(owner.__struct_fields__)}"
         raise ConfigError(f"{place}: {problem}." if place else f"{problem}.") from None
 

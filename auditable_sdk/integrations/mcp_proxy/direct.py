@@ -9,8 +9,9 @@ from typing import Self
 
 from ..mcp_steps import Json
 from . import config as configs
-from .child import Child, NoReply, failure_text
-from .messages import ENVELOPE, METHOD_NOT_FOUND, encoded, error_reply, id_of
+from .child import Child, NoReply
+from .messages import ENVELOPE, METHOD_NOT_FOUND, encoded, id_of
+from .replies import RetryRequired, failure_text
 from .rules import Rules
 
 
@@ -37,8 +38,9 @@ class Connection:
 
     def _answer(self, message: Json, line: bytes) -> None:
         if self._child and "method" in message and (id := id_of(message)) is not None:
-            refusal = error_reply(id, METHOD_NOT_FOUND, "This client takes no requests.")
-            self._child.send(encoded({"id": id, "result": {}}) if message["method"] == "ping" else refusal)
+            refusal = {"code": METHOD_NOT_FOUND, "message": "This client takes no requests."}
+            answer: Json = {"id": id, "result": {}} if message["method"] == "ping" else {"id": id, "error": refusal}
+            self._child.answer(answer, encoded(answer))
 
     def close(self) -> None:
         child, self._child = self._child, None
@@ -54,8 +56,12 @@ class Connection:
 
 def _shake_hands(child: Child) -> None:
     us = {"name": "auditable", "version": version("auditable-sdk")}
-    reply = child.ask("initialize", {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": us})
-    if (failure := failure_text(reply)) is None:
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": us}
+    try:
+        failure = failure_text(child.ask("initialize", hello))
+    except RetryRequired as error:  # with a later version
+        failure = str(error)
+    if failure is None:
         child.send(encoded({"method": "notifications/initialized"}))
         return
     child.envelope = dict(zip(ENVELOPE, ("2026-07-28", us, {}), strict=True))

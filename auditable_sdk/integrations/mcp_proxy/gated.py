@@ -15,15 +15,37 @@ from ...gate import scope
 from ...gate.errors import ActionInDoubt, ActionRefused
 from ...gate.runner import Runner
 from ...gate.verdicts import Answer, ask
-from ..mcp_steps import Json, doubt_result, is_complete, mapping, refusal_result, text_of, tool_error
-from .child import Child, NoReply, Reply, failure_text
-from .messages import TASK_RESULT, Id, tool_reply
-from .rules import NothingHappened, Rules, forwarder
+from ..mcp_steps import (
+    ALREADY_RAN,
+    ERROR,
+    Json,
+    doubt_result,
+    is_complete,
+    is_declined,
+    mapping,
+    refusal_result,
+    tool_error,
+)
+from .child import Child, NoReply, Reply
+from .elicitations import task_owner
+from .messages import TASK_RESULT, Id, encoded, is_stateless, tool_reply
+from .outcomes import NothingHappened, Unconfirmed
+from .replies import RetryRequired, failure_text, texts_of
+from .rules import Rules, forwarder
 
 log = logging.getLogger("auditable")
 
 # A server that is told to cancel may finish all the same, and then its answer settles the matter.
 _GRACE = 2.0
+_JSON_TYPES: dict[type, list[str]] = {
+    dict: ["object"],
+    list: ["array"],
+    str: ["string"],
+    bool: ["boolean"],
+    int: ["integer", "number"],
+    float: ["number"],
+    type(None): ["null"],
+}
 
 
 class Request(NamedTuple):
@@ -57,6 +79,7 @@ class GatedCall:
     def run(self, outer: Frame, arguments: Json) -> None:
         forwarder.set(self)
         host, answer = Hosted("tool_call", self._name, outer, owns=lambda target: True), None
+        retry = None
         try:
             with host:
                 result = self._rules.gated[self._name](**arguments)
@@ -64,6 +87,8 @@ class GatedCall:
                 answer = self._repeat(result)
         except (ActionRefused, ActionInDoubt) as error:
             answer = refusal_result(error)
+            if isinstance(error, ActionRefused) and isinstance(error.__cause__, RetryRequired):  # a source's
+                retry = encoded({"id": self._latest.id, "error": error.__cause__.error})
         except NothingHappened as error:
             answer = None if self._reply else tool_error(f"{self._name} was not run: {error}.")
         except BaseException as error:
@@ -73,7 +98,7 @@ class GatedCall:
             is_owed = self.open_id is not None and not self._cancelled
             self.open_id = self._asked = None  # first, since a client that has its answer may use the id again
         if is_owed:
-            self._tell_client(self._reply.line if self._reply and not answer else self._own(answer))
+            self._tell_client(retry or (self._reply.line if self._reply and not answer else self._own(answer)))
 
     def _own(self, answer: Json | None) -> bytes:
         return tool_reply(self._latest.message, answer or {})
@@ -81,33 +106,33 @@ class GatedCall:
     def _repeat(self, recorded: object) -> Json:
         """The first result, or what `reconcile` or a person said it was, in a form that the client will accept."""
         result = json.loads(json.dumps(recorded, default=str, skipkeys=True), parse_constant=str)
-        blocks = mapping(result).get("content")
+        blocks, params, schema = mapping(result).get("content"), self._latest.params, {}
+        with contextlib.suppress(NoReply, RetryRequired):
+            schema = self._rules.output_schema(self._name)
         if not (isinstance(blocks, list) and all("type" in mapping(block) for block in blocks)):
             said = result if isinstance(result, str | None) else json.dumps(result, ensure_ascii=False)
-            result = {"content": [{"type": "text", "text": _already_ran(said)}]}
-        elif self._latest.params.get("task") is None:
-            said = text_of(result)
+        elif params.get("task") is None and _fits(result, schema, any_value=is_stateless(params)):
+            return mapping(result)
         else:
-            return tool_error(_already_ran(text_of(result)))
-        with contextlib.suppress(NoReply):
-            if schema := mapping(mapping(self._child.tool(self._name)).get("outputSchema")):
-                given = result.get("structuredContent")
-                if not (isinstance(given, dict) and all(field in given for field in schema.get("required") or ())):
-                    return tool_error(_already_ran(said))  # the only kind of answer that clients do not check
-        return mapping(result)
+            said = " ".join(texts_of({"result": result})[:1])
+        answer = tool_error(ALREADY_RAN + (f" Its result was: {said}" if said else ""))
+        # An error is the only kind of answer that clients do not check against the schema.
+        return answer if schema else {"content": answer["content"]}
 
     def _failure(self, error: BaseException) -> Json | None:
         if not self._sent:
             log.error("%s could not be judged: %s", self._name, described := describe(error, []))
             return tool_error(f"{self._name} was not run, since it could not be judged: {described}")
-        if self._gate.shadow and self._reply:
+        if self._reply and (self._gate.shadow or isinstance(error, Unconfirmed)):
             return None
-        said = mapping(self._reply.message.get("result")) if self._reply else {}
+        reply = self._reply.message if self._reply else {}
+        said = mapping(reply.get("result"))
         if not (said.get("isError") and isinstance(said.get("content"), list)):
-            said = tool_error((self._reply and failure_text(self._reply.message)) or f"No outcome is known: {error}.")
+            said = tool_error((reply and failure_text(reply)) or f"No outcome is known: {error}.")
+            said |= {"_meta": {ERROR: reply["error"]}} if "error" in reply else {}
         return doubt_result(said, self._name, self._action_id)
 
-    def forward(self) -> Json:
+    def forward(self) -> Reply:
         """The gate's function. Its intent is on disk, and its leases are held until this returns."""
         self._action_id = scope.current_action().id
         with self._lock:
@@ -115,9 +140,11 @@ class GatedCall:
                 raise NothingHappened("the client cancelled it" if self._cancelled else "the server has exited")
             self._sent = True
             self._child.request(self._latest.id, self._latest.line, self._events.put)
+        task, declined, answers = None, False, Json()
         while True:
             reply: Reply = self._next(None)
-            result = mapping(reply.message.get("result"))
+            result, declined = mapping(reply.message.get("result")), declined or reply.declined
+            answers |= mapping(self._latest.params.get("inputResponses"))
             if result.get("resultType") == "input_required":
                 self._next_round(reply, result)
             elif self.open_id is not None and isinstance(task := mapping(result.get("task")).get("taskId"), str):
@@ -127,7 +154,8 @@ class GatedCall:
                 self._reply = reply
                 if not is_complete(result):  # an extension's, which we cannot follow
                     self._pass_on(reply, None)
-                return reply.message
+                declined |= self._child.elicitations.close(task_owner(task)) or any(map(is_declined, answers.values()))
+                return reply._replace(declined=declined)
 
     def _next(self, timeout: float | None) -> Any:
         why = "the client did not answer the server's question"
@@ -193,5 +221,14 @@ class GatedCall:
             self._events.put(None)
 
 
-def _already_ran(result: str | None) -> str:
-    return "This call has already run. Do not make it again." + (f" Its result was: {result}" if result else "")
+def _fits(result: Json, schema: Json, *, any_value: bool) -> bool:
+    """Whether the outermost value suits the tool's output schema. Before 2026-07-28 it can only be an object."""
+    given = result.get("structuredContent")
+    if not (any_value or isinstance(given, dict | None)):
+        return False
+    if not schema:
+        return True
+    wanted = schema.get("type") or _JSON_TYPES[type(given)]
+    if "structuredContent" not in result or not any(name in wanted for name in _JSON_TYPES[type(given)]):
+        return False
+    return not isinstance(given, dict) or all(field in given for field in schema.get("required") or ())

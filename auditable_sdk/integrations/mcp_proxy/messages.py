@@ -126,11 +126,15 @@ def error_reply(id: Id | None, code: int, text: str) -> bytes:
     return encoded({"id": id, "error": {"code": code, "message": text}})
 
 
+def is_stateless(params: Json) -> bool:
+    return VERSION in mapping(params.get("_meta"))
+
+
 def tool_reply(request: Json, result: Json) -> bytes:
     """An answer of the proxy's own, in the form that this request's protocol version needs."""
     params = request["params"]
     if params.get("task") is not None:  # it expects a task, and there is none
         error = {"code": SERVER_ERROR, "message": text_of(result), "data": result}
         return encoded({"id": request["id"], "error": error})
-    stateless = VERSION in mapping(params.get("_meta"))
-    return encoded({"id": request["id"], "result": result | {"resultType": "complete"} if stateless else result})
+    kind = {"resultType": "complete"} if is_stateless(params) else {}
+    return encoded({"id": request["id"], "result": result | kind})

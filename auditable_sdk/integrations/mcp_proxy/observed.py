@@ -7,10 +7,11 @@ from ...capture.codec import capture
 from ...capture.context import Frame
 from ...capture.resources import Unfillable
 from ..mcp_steps import CALL, Exchange, Json, Peer, is_unfinished, mapping
-from .child import NoReply, Reply, failure_text
+from .child import NoReply, Reply
 from .paths import resolved
+from .replies import ToolFailed, failure_text
 from .rules import Rules
-from .states import ToolFailed, note_seen
+from .states import note_seen
 
 log = logging.getLogger("auditable")
 

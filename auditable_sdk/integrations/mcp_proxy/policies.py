@@ -83,8 +83,9 @@ class Balance:
 
     def add_back(self, state: State, action: Action) -> State:
         total = sum(self._both(state, action), Decimal())
-        holder = self._balance._replace(path=self._balance.path[:-1]).value(state)
-        kind = type(holder[last := self._balance.path[-1]])
+        path = self._balance.path
+        holder: Any = self._balance._replace(path=path[:-1]).value(state) if path else state
+        kind = type(holder[last := path[-1] if path else self._balance.parameter])
         holder[last] = float(total) if kind is int and total != int(total) else kind(total)
         return state
 

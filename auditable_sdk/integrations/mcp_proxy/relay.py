@@ -20,6 +20,7 @@ from .config import Config
 from .gated import GatedCall, Request
 from .messages import CANCELLED, ENVELOPE, INVALID_REQUEST, MAX_LINE, SERVER_ERROR, TASK_RESULT, Id, Rejected, id_of
 from .observed import Observed
+from .replies import RetryRequired
 from .rules import Rules
 
 log = logging.getLogger("auditable")
@@ -78,7 +79,7 @@ class Relay:
                     if "method" in (message := messages.from_client(line)):
                         self._inbox.put(Request(message, line))
                     else:  # an answer must not queue behind a request that is waiting for it
-                        self.child.send(line)
+                        self.child.answer(message, line)
                 except Rejected as error:
                     self._reject(error)
         finally:
@@ -138,6 +139,10 @@ class Relay:
                 self._pass(request, Observed(self._rules, self._peer, CALL, request.params, outer))
                 return
             arguments = admission.gated_arguments(self._rules, name, arguments)
+        except RetryRequired as retry:  # met in listing the tools, with this request's version and capabilities
+            Exchange(self._peer, CALL, request.params, outer).failed(str(retry), "refused")
+            self._tell_client(messages.encoded({"id": request.id, "error": retry.error}))
+            return
         except admission.TurnedAway as why:
             facts = {"error": "ActionRefused", "action_id": None, "verdict": "BLOCK"}
             refusal = tool_error(f"{name} was not run: {why}.") | {"_meta": {REFUSAL: facts}}

@@ -1,6 +1,5 @@
 """A config, turned into real gates and sources that act through the server."""
 
-import re
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,19 +17,17 @@ from ...capture.wrapping import Args, Kwargs, Target
 from ...gate.decorator import check_definition, gated
 from ...gate.definition import Gate, register
 from ...gate.runner import Runner
-from ..mcp_steps import CALL, Json, meta_for, payload
+from ..mcp_steps import CALL, Json, mapping, meta_for, payload
 from . import callbacks, policies
-from .child import Child, failure_text
-from .config import Config, ConfigError, GateConfig, ToolCall, ToolConfig, pattern
-from .states import ToolFailed, ToolSource, note_seen, result_of
-
-
-class NothingHappened(Exception):
-    """The call never reached the server, or failed with one of the gate's `clean_errors`."""
+from .child import Child, Reply
+from .config import Config, ConfigError, GateConfig, Matching, ToolCall, ToolConfig, pattern
+from .outcomes import NothingHappened, Outcomes
+from .replies import RetryRequired, ToolFailed, failure_text, raise_if_retry_required
+from .states import ToolSource, note_seen
 
 
 class Forwarder(Protocol):
-    def forward(self) -> Json:
+    def forward(self) -> Reply:
         """Send the client's own request, and return the reply that ends it."""
 
 
@@ -109,6 +106,9 @@ class Rules:
             raise ToolFailed(f"the server does not list the tool {name}. Correct the name in the proxy's config")
         return reply
 
+    def output_schema(self, name: str) -> Json:
+        return mapping(mapping(self._child().tool(name)).get("outputSchema"))
+
     def _declare(self, name: str, tool: ToolConfig, where: str) -> None:
         if tool.gate and (tool.reads or tool.writes or tool.source):
             raise ConfigError(f"{where} has a gate, so its reads and writes belong there, and it is no source.")
@@ -145,12 +145,12 @@ class Rules:
         judges = {"allow": policies.allow, "deny": policies.deny, "ask": policies.ask, "unchanged": unchanged}
         judges["covers"] = balance and balance.covers
         rewinds = {"restore": policies.restore, "add_back": balance and balance.add_back}
-        function = self._function(name, [pattern(text, f"{where}.clean_errors") for text in given.clean_errors])
         folder = self.config.folder
+        function = self._function(name, _outcomes(given, folder, where))
 
         def callback(role: str, how: str | ToolCall | None, build: Callable[..., Any]) -> Any:
             if isinstance(how, ToolCall):
-                return build(how, self.call_tool, f"{where}.{role}")
+                return build(how, self, f"{where}.{role}")
             return None if how is None else callbacks.named(how, {}, folder, f"{where}.{role}")
 
         gate = ToolGate(
@@ -183,18 +183,32 @@ class Rules:
         register(gate)
         self.gates[name], self.gated[name] = gate, gated(function, gate)
 
-    def _function(self, name: str, clean: list[re.Pattern[str]]) -> Callable[..., Json]:
+    def _function(self, name: str, outcomes: Outcomes) -> Callable[..., Json]:
         def act(**arguments: Any) -> Json:
-            waiting = forwarder.get()
-            reply = waiting.forward() if waiting else self.call_tool(name, arguments)
-            if (failure := failure_text(reply)) is not None and any(each.search(failure) for each in clean):
-                raise NothingHappened(failure)
-            result, frame = payload(result_of(reply)), context.current.get()
+            try:
+                if waiting := forwarder.get():
+                    reply, _, declined = waiting.forward()
+                else:
+                    reply, declined = self.call_tool(name, arguments), False
+                raise_if_retry_required(reply)
+            except RetryRequired as retry:
+                raise NothingHappened(str(retry)) from None
+            result, frame = payload(outcomes.confirmed(reply, declined=declined)), context.current.get()
             _acted.set(frame.step if frame and waiting else None)
             return result
 
         act.__name__ = act.__qualname__ = name
         return act
+
+
+def _outcomes(given: GateConfig, folder: str, where: str) -> Outcomes:
+    clean = [pattern(text, f"{where}.clean_errors") for text in given.clean_errors]
+    how, where = given.succeeded, f"{where}.succeeded"
+    if isinstance(how, Matching):
+        return Outcomes(clean, pattern(how.matches, where))
+    if how is not None and not callbacks.is_function_name(how):
+        raise ConfigError(f'{where}: give module:function, or a pattern, as in {{ matches = "^paid" }}.')
+    return Outcomes(clean, None if how is None else callbacks.named(how, {}, folder, where))
 
 
 def _balance(given: GateConfig, listed: list[str], cost: Field | None, where: str) -> policies.Balance | None:
@@ -203,9 +217,9 @@ def _balance(given: GateConfig, listed: list[str], cost: Field | None, where: st
             raise ConfigError(f"{where}: balance would have no effect. It is for the policy covers, or add_back.")
         return None
     field = None if given.balance is None else Field.parse(given.balance, None, f"{where}.balance")
-    if not (cost and field and field.path and field.parameter in given.reads):
+    if not (cost and field and field.parameter in given.reads):
         raise ConfigError(
-            f"{where}: covers and add_back need an argument as the cost, and a field of one of the reads as the "
+            f"{where}: covers and add_back need an argument as the cost, and one of the reads or a field of it as the "
             'balance, as in cost = "amount" and balance = "budget.remaining".'
         )
     return policies.Balance(field, cost)

@@ -1,7 +1,5 @@
 """A tool's answer as the state of a resource."""
 
-import contextlib
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,48 +16,29 @@ from ...capture.recording import observe
 from ...capture.redaction import REDACTED
 from ...capture.resources import Template, pseudonym
 from ...capture.sources import align
-from ..mcp_steps import Json, is_unfinished, mapping, text_of
-from .child import failure_text
+from ..mcp_steps import Json, mapping
+from .replies import ToolFailed, failure_text, result_of, value_of
 
 DIGEST = "auditable/digest"
 
 
-class ToolFailed(Exception):
-    """The server answered with an error, or not with a final result."""
-
-
-def result_of(reply: Json) -> Json:
-    if (failure := failure_text(reply)) is not None:
-        raise ToolFailed(failure)
-    if is_unfinished(result := reply["result"]):
-        raise ToolFailed("the tool asked for input or started a task, and the proxy has nobody to ask")
-    return mapping(result)
-
-
-def value_of(result: Json) -> Json:
-    if isinstance(structured := result.get("structuredContent"), dict):
-        return structured
-    content = result.get("content")
-    if not isinstance(content, list) or any(mapping(block).get("type") != "text" for block in content):
-        return {"content": content}
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(parsed := json.loads(text_of(result)), dict):
-            return parsed
-    return {"text": text_of(result)}
-
-
-def _digest(value: Json) -> str:
+def _digest(value: Any) -> str:
     if (digest := pseudonym(fingerprint(value), "digest")) == REDACTED:
         raise ToolFailed("the ledger's digest key cannot be read")
     return digest
 
 
-def same(old: Json | None, new: Json | None) -> bool:
+def _is_lossy(value: Any, known: list[str]) -> bool:
+    return any(mark[1] == "lost" for mark in capture(value, known.copy()).marks)
+
+
+def same(old: Any, new: Any) -> bool:
     if old is None or new is None:
         return old is new
-    if DIGEST in old or DIGEST in new:
-        return bool((old.get(DIGEST) or _digest(old)) == (new.get(DIGEST) or _digest(new)))
-    return old == new
+    old_digest, new_digest = mapping(old).get(DIGEST), mapping(new).get(DIGEST)
+    if old_digest or new_digest:
+        return bool((old_digest or _digest(old)) == (new_digest or _digest(new)))
+    return bool(old == new)
 
 
 @dataclass
@@ -80,18 +59,19 @@ class ToolSource:
         given = {name for name, value in arguments.items() if value is not None}
         return given <= {field.parameter for field in self.template.fields}
 
-    def state(self, reply: Json, known: list[str]) -> Json | None:
-        """None for a resource that does not exist. One that the ledger cannot hold whole gains a keyed digest."""
+    def state(self, reply: Json, known: list[str]) -> Any:
+        """None for a resource that does not exist. An object that the ledger cannot hold whole gains a keyed digest."""
         failure = failure_text(reply)
         if failure is not None and self.absent and self.absent.search(failure):
             return None
         value = value_of(result_of(reply))
-        is_lossy = any(mark[1] == "lost" for mark in capture(value, known.copy()).marks)
-        return {DIGEST: _digest(value)} | value if is_lossy else value
+        return {DIGEST: _digest(value)} | value if isinstance(value, dict) and _is_lossy(value, known) else value
 
 
-def note_seen(frame: Frame, step: str, resource: str, at: str, state: Json | None, known: list[str]) -> None:
+def note_seen(frame: Frame, step: str, resource: str, at: str, state: Any, known: list[str]) -> None:
     """Make `state` the snapshot for later gates in the run."""
+    if not isinstance(state, dict) and _is_lossy(state, known):  # it has no field to hold a digest
+        state = {DIGEST: _digest(state), "value": state}
     seen = capture(state, known.copy())
     detail = Detail([Touch(step, resource, "read", "observed", at, frame.scope)], result_marks=seen.marks)
     body = Body("touch", clock.new_id(), clock.now(), frame.run, frame.agent)
