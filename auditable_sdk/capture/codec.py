@@ -11,7 +11,6 @@ import contextlib
 import types
 from typing import Any
 
-import msgspec
 from msgspec import Raw
 
 from auditable_ledger.record import Value, encode
@@ -20,7 +19,7 @@ from . import settings
 from .context import current
 from .redaction import MOST_TRACKED, REDACTED, Redactor, merged, track
 from .signals import reraise_if_from_handler
-from .walk import MAX_CHARACTERS, MAX_ITEMS, MAX_TEXT, SECRET_OVERHANG, NeedsCare, Walk, escaped
+from .walk import MAX_CHARACTERS, MAX_ITEMS, MAX_TEXT, SECRET_OVERHANG, NeedsCare, Survey, Walk, escaped
 
 _PLAIN_ITEMS = 2000
 _PLAIN_DEPTH = 16
@@ -186,12 +185,8 @@ def _text_of(error: BaseException, known: list[str], depth: int = 0) -> str:
 
 
 def unrecordable(value: Any) -> str | None:
-    """The name of the first type in the value that is not recorded, or None if there is none."""
-    stored = capture(value, [])
-    for path, tag, *extra in stored.marks:
-        if tag == "lost" and str(extra[0]).startswith("not a kind"):
-            part = msgspec.json.decode(stored.json)
-            for step in path:
-                part = part[step]
-            return str(part)[1:-1]
-    return None
+    """The name of the first type in the value that is not recorded, however deep it lies and whatever its name."""
+    if is_plain(value):
+        return None
+    found = Survey(settings.redactor).first_unrecorded(value)
+    return None if found is None else found.__qualname__

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import datetime as dt
 import itertools
+import sqlite3
 import types
 import uuid
 from collections import deque
@@ -20,71 +21,68 @@ from .unavailable import Guarded, Unavailable
 _ATOMS = set(map(id, [str, int, float, bool, type(None), bytes, Decimal, uuid.UUID, dt.datetime, dt.date, Unavailable]))
 _DEEPEST = 100
 
-Memo = dict[int, tuple[Any, Any]]  # a copy, and its original so that the id is not reused
-
 
 def clone(value: Any, *, everything: bool) -> Any:
     """A copy for a callback to change as it likes.
 
-    Data is always copied, and a client or a connection never. Other objects are copied only with `everything`.
+    Data is always copied, and a client or a connection never. Rows and other objects are copied only with `everything`.
     """
     if type(value) is dict and not value:
         return {}
-    return value if id(type(value)) in _ATOMS else _clone(value, everything, {}, 0)
+    return value if id(type(value)) in _ATOMS else _Copier(everything)(value)
 
 
-def _clone(value: Any, everything: bool, memo: Memo, depth: int) -> Any:
-    place = id(value)
-    try:
-        if id(type(value)) in _ATOMS or depth > _DEEPEST:
+class _Copier:
+    def __init__(self, everything: bool) -> None:
+        self.everything = everything
+        self._memo: dict[int, tuple[Any, Any]] = {}  # a copy, and its original so that the id is not reused
+        self._depth = 0
+
+    def __call__(self, value: Any) -> Any:
+        if id(type(value)) in _ATOMS or self._depth > _DEEPEST:
             return value
-        if place not in memo:
-            memo[place] = _copied(value, everything, memo, depth + 1), value
-    except Exception:
-        memo[place] = value, value
-    return memo[place][0]
+        if id(value) not in self._memo:
+            self._depth += 1
+            try:
+                self.note(value, _copied(value, self))
+            except Exception:
+                self.note(value, value)
+            self._depth -= 1
+        return self._memo[id(value)][0]
+
+    def note(self, value: Any, twin: Any) -> Any:
+        self._memo[id(value)] = twin, value
+        return twin
 
 
-def _copied(value: Any, everything: bool, memo: Memo, depth: int) -> Any:
-    """A mutable copy enters the memo before its contents do, so that a cycle finds it."""
+def _copied(value: Any, copier: _Copier) -> Any:
     cls = type(value)
     twin: Any
     if cls is dict:
-        twin = value.copy()
-        memo[id(value)] = twin, value
+        twin = copier.note(value, value.copy())
         for key, item in twin.copy().items():
             if type(item) is not str and id(type(item)) not in _ATOMS:
-                twin[key] = _clone(item, everything, memo, depth)
+                twin[key] = copier(item)
         return twin
     if cls is tuple:
-        return tuple([_clone(item, everything, memo, depth) for item in value])
-    kind = None if cls is list else kinds.kind_of(cls)
-    if kind == "namedtuple":
-        return tuple.__new__(cls, [_clone(item, everything, memo, depth) for item in tuple.__iter__(value)])
-    if kind in ("dataclass", "model") or cls is types.SimpleNamespace:
-        twin = copy.copy(value)
-        memo[id(value)] = twin, value
-        extra = getattr(twin, "__pydantic_extra__", None) if kind == "model" else None
-        for name, item in (kinds.fields_of(value, kind) if kind else vars(value).copy()).items():
-            if extra and name in extra:
-                extra[name] = _clone(item, everything, memo, depth)
-            else:
-                object.__setattr__(twin, name, _clone(item, everything, memo, depth))
-        return twin
+        return tuple([copier(item) for item in value])
+    if kind := kinds.find(cls):
+        return kind.copy(value, copier)
+    if cls is types.SimpleNamespace:
+        return kinds.with_copied(value, vars(value).copy(), copier)
     if issubclass(cls, dict):
-        twin = cls(value) if cls is Guarded else _shallow(value, dict)
-        memo[id(value)] = twin, value
+        guarded = issubclass(cls, Guarded)
+        twin = copier.note(value, cls(value) if guarded else _shallow(value, dict))
         for key, item in list(dict.items(twin)):
             if id(type(item)) not in _ATOMS:
-                dict.__setitem__(twin, key, _clone(item, everything, memo, depth))
-        if getattr(twin, "__dict__", None) and cls is not Guarded:  # it may keep its items there as well
-            vars(twin).update(_clone(vars(twin).copy(), everything, memo, depth))
+                dict.__setitem__(twin, key, copier(item))
+        if getattr(twin, "__dict__", None) and not guarded:  # it may keep its items there as well
+            vars(twin).update(copier(vars(twin).copy()))
         return twin
     for base in list, deque:
         if issubclass(cls, base):
-            twin = value.copy() if cls is base else _shallow(value, base)
-            memo[id(value)] = twin, value
-            items = [_clone(item, everything, memo, depth) for item in list(base.__iter__(twin))]
+            twin = copier.note(value, value.copy() if cls is base else _shallow(value, base))
+            items = [copier(item) for item in list(base.__iter__(twin))]
             base.clear(twin)
             base.extend(twin, items)
             return twin
@@ -92,10 +90,22 @@ def _copied(value: Any, everything: bool, memo: Memo, depth: int) -> Any:
         return _shallow(value, set)
     if issubclass(cls, bytearray):
         return copy.copy(value)
-    if (plain := kinds.as_dict(value)) is not None:
-        # A row cannot be changed, and only it can be read by position.
-        return _clone(plain, everything, memo, depth) if cls is types.MappingProxyType else value
-    return copy.deepcopy(value) if everything and not kinds.is_handle(cls) else value
+    if issubclass(cls, sqlite3.Row):  # it cannot be changed, and only it can be read by position
+        return value
+    if cls is types.MappingProxyType:
+        return copier(kinds.as_dict(value))
+    if kinds.is_mapping(cls):
+        return _mapping(value, copier)
+    return copy.deepcopy(value) if copier.everything and not kinds.is_handle(cls) else value
+
+
+def _mapping(value: Any, copier: _Copier) -> Any:
+    """Its class is kept, since that may ignore letter case or take other keys. One written in C hides its items."""
+    if attributes := kinds.attributes_of(value) if hasattr(value, "__dict__") else None:
+        return kinds.with_copied(value, attributes, copier)
+    items = kinds.as_dict(value) or {}
+    copied = copier(items)
+    return copy.copy(value) if all(copied[key] is items[key] for key in items) else copied
 
 
 def _shallow(value: Any, base: Any) -> Any:

@@ -7,8 +7,8 @@ A subclass of a built-in type counts as that type. Any other class counts by its
 name, without its module.
 
 Each part is read once, however often it is shared. No iterator is consumed.
-Blind spots: what an iterator would yield, the inner workings of a client or a connection,
-and the private attributes of an object that has no `__eq__`.
+An object that cannot be recorded gets a digest too, since a state may hold one. Blind spots there: what an iterator
+would yield, the inner workings of a client or a connection, and the private attributes of an object with no `__eq__`.
 """
 
 import datetime as dt
@@ -27,6 +27,8 @@ from itertools import chain
 from typing import Any
 
 from . import kinds
+from .unavailable import Unavailable
+from .walk import DEEPEST
 
 _SHORT = 64
 _BEFORE_TEXT = [f"{length + 1}:s" for length in range(_SHORT + 1)]
@@ -37,6 +39,7 @@ _DATA = str, int, float, bytes, Decimal, Fraction, dt.date, dt.time, dt.timedelt
 
 
 def fingerprint(value: Any, *, contents: bool = False) -> str:
+    """With `contents`, a stored row counts by its loaded columns as well as its primary key."""
     done: dict[int, tuple[bytes, Any]] = {}  # holds each value too, so that its id is not reused
     depth_of: dict[int, int] = {}
     top: list[bytes] = []
@@ -52,7 +55,9 @@ def fingerprint(value: Any, *, contents: bool = False) -> str:
                 parts.append(done[id(child)][0])
             elif id(child) in depth_of:
                 parts.append(b"^%d;" % (len(stack) - depth_of[id(child)]))
-            elif isinstance(found := _opened(child), bytes):
+            elif len(stack) > DEEPEST:
+                parts.append(b"...")
+            elif isinstance(found := _opened(child, contents), bytes):
                 done[id(child)] = found, child
                 parts.append(found)
             else:
@@ -91,7 +96,7 @@ def _short(value: Any) -> bytes | None:
     return None
 
 
-def _opened(value: Any) -> bytes | tuple[str, Iterator[Any]]:
+def _opened(value: Any, contents: bool) -> bytes | tuple[str, Iterator[Any]]:
     """A leaf's bytes, or a tag and the values inside. A tag that starts with a brace has keys and items in turn."""
     cls = type(value)
     try:
@@ -103,8 +108,8 @@ def _opened(value: Any) -> bytes | tuple[str, Iterator[Any]]:
                 return digest
         elif cls is list or cls is tuple:
             tag, inside = cls.__name__, value[:]
-        elif cls is not Decimal and (kind := kinds.kind_of(cls)):
-            tag, inside = _instance(value, kind, cls.__qualname__)
+        elif kind := kinds.find(cls):
+            tag, inside = kind.compared(value, contents)
         elif (leaf := _leaf(value, cls)) is not None:
             return leaf
         else:
@@ -178,12 +183,6 @@ def _canonical(value: Decimal) -> str:
     return f"{sign},{text},{exponent + len(digits) - len(text)}" if text else "0"
 
 
-def _instance(value: Any, kind: str, name: str) -> tuple[str, Any]:
-    if kind in ("enum", "url"):
-        return f"{kind} {name}", [value.value if kind == "enum" else str(value)]
-    return f"{{{name}", kinds.fields_of(value, kind)
-
-
 def _container(value: Any, cls: type) -> tuple[str, Any] | None:
     for base in list, tuple, deque:
         if issubclass(cls, base):
@@ -205,6 +204,8 @@ def _container(value: Any, cls: type) -> tuple[str, Any] | None:
 
 
 def _object(value: Any, cls: Any, name: str) -> tuple[str, Any]:
+    if cls is Unavailable:
+        return "unavailable", []
     if kinds.is_secret_box(cls):
         return "secret", [value.get_secret_value()]
     if issubclass(cls, _NAMED):
@@ -235,13 +236,9 @@ def _is_data(cls: type) -> bool:
 
 def _attributes(value: Any, cls: Any) -> dict[str, Any]:
     """With an `__eq__`, all of them. Without, the public ones, and plain data that is shown under a public name."""
-    state = object.__getstate__(value)
-    parts = state if isinstance(state, tuple) else (state,)
     attributes = {
         name: item
-        for part in parts
-        if isinstance(part, dict)
-        for name, item in part.items()
+        for name, item in kinds.attributes_of(value).items()
         if not isinstance(getattr(cls, name, None), functools.cached_property)
     }
     if cls.__eq__ is not object.__eq__:

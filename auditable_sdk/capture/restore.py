@@ -1,13 +1,11 @@
 """Turn a captured value back into what it was.
 
-Stored data names a class, but never causes an import: the class must be one that
-the function's annotations mention, that its module holds, or that this process
-has itself captured. Otherwise the value comes back as plain data.
+Stored data names a class, but never causes an import: the class must be one that the function's annotations mention,
+or that this process has captured, registered or imported already. Otherwise the value comes back as plain data.
 """
 
 import base64
 import contextlib
-import dataclasses
 import datetime as dt
 import functools
 import inspect
@@ -99,16 +97,26 @@ class Classes:
                 pending += _mentioned_by(hint)
         return found
 
-    def find(self, name: str, kind: str) -> type | None:
+    def rebuild(self, plain: Any, kind: kinds.Kind, name: str, *notes: Any) -> Any:
         if self._function is None:
-            return None
+            return plain
         module, _, qualname = name.partition(":")
         scope = getattr(inspect.unwrap(self._function), "__globals__", {})
-        candidates = [*self._annotated, kinds.seen.get(name), scope.get(qualname)]
-        fitting = [c for c in candidates if isinstance(c, type) and c.__qualname__ == qualname]
-        fitting = [cls for cls in fitting if kinds.kind_of(cls) == kind]
+        candidates = [*self._annotated, kinds.seen.get(name), scope.get(qualname), _imported(module, qualname)]
+        candidates += [cls for cls, _, _ in kinds.registered.values()]
+        fitting = [c for c in candidates if isinstance(c, type) and c.__qualname__ == qualname and kind.matches(c)]
+        if not fitting:
+            return kind.load_without_class(plain)
         # A script's classes are in `__main__` when it runs and in another module when a sweep imports it.
-        return min(fitting, key=lambda cls: cls.__module__ != module, default=None)
+        return kind.load(min(fitting, key=lambda cls: cls.__module__ != module), plain, *notes)
+
+
+def _imported(module: str, qualname: str) -> Any:
+    """Not through `getattr`, with which a module may import what it is asked for."""
+    found: Any = sys.modules.get(module)
+    for name in qualname.split("."):
+        found = inspect.getattr_static(found, name, None)
+    return found
 
 
 def _mentioned_by(hint: Any) -> Iterator[Any]:
@@ -141,30 +149,6 @@ def _hints(owner: Any) -> Iterator[Any]:
                 yield typing.get_type_hints(one, scope, nested)["hint"]
 
 
-def _instance(cls: Any, kind: str, plain: Any, unset: typing.Sequence[str] = ()) -> Any:
-    if kind in ("enum", "url"):
-        return cls(plain)
-    fields = dict(dict.items(plain))
-    if kind == "namedtuple":
-        return cls._make(fields[name] for name in cls._fields)
-    if kind == "model":
-        value = cls.model_construct(_fields_set=fields.keys() - set(unset), **fields)
-        # An alias may have claimed another field's name.
-        vars(value).update({name: item for name, item in fields.items() if name in cls.__pydantic_fields__})
-        return value
-    # Not through __init__: a __post_init__ that converts or has effects must not run twice.
-    value = object.__new__(cls)
-    for field in dataclasses.fields(cls):  # the class may have gained a field since
-        if field.name not in fields and field.default_factory is not dataclasses.MISSING:
-            fields[field.name] = field.default_factory()
-        elif field.default is not dataclasses.MISSING:
-            fields.setdefault(field.name, field.default)
-    for name, item in fields.items():
-        if name in cls.__dataclass_fields__ or (kinds.is_derived(cls, name) and hasattr(value, "__dict__")):
-            object.__setattr__(value, name, item)
-    return value
-
-
 def restore(text: str | msgspec.Raw, marks: Marks, classes: Classes, *, strict: bool = True) -> Any:
     """With `strict`, what was lost comes back as a stand-in that refuses use; otherwise as its placeholder."""
     root = [msgspec.json.decode(text)]
@@ -186,19 +170,25 @@ def _apply(root: list[Any], marks: Marks, classes: Classes, strict: bool) -> Non
         if type(plain) is Unavailable:
             continue
         try:
-            if tag == "lost":
+            if tag == "lost" and extra[1:]:  # only these of its fields
+                absent = {name: _stand_in([*path, name], extra[0]) for name in extra[1:]}
+                parent[key] = Guarded(plain | absent) if strict else plain
+            elif tag == "lost":
                 raise LookupError(extra[0])
-            if tag in _BUILDERS:
+            elif tag in _BUILDERS:
                 parent[key] = _BUILDERS[tag](plain, *extra)
-            elif cls := classes.find(extra[0], tag):
-                parent[key] = _instance(cls, tag, plain, *extra[1:])
+            elif tag in kinds.BY_TAG:
+                parent[key] = classes.rebuild(plain, kinds.BY_TAG[tag], *extra)
         except Exception as error:
             if strict:
                 why = extra[0] if tag == "lost" else f"not a {tag} that can be restored ({type(error).__name__})"
-                where = ".".join(map(str, path)) or "the value"
-                parent[key] = Unavailable(f"{where} is not in the ledger: {why}")
+                parent[key] = _stand_in(path, why)
                 if type(parent) is dict:
                     outer[outer_key] = Guarded(parent)
+
+
+def _stand_in(path: list[Any], why: str) -> Unavailable:
+    return Unavailable(f"{'.'.join(map(str, path)) or 'the value'} is not in the ledger: {why}")
 
 
 def _item(container: Any, key: Any) -> Any:

@@ -6,6 +6,7 @@ import datetime as dt
 import itertools
 import math
 import pathlib
+import sys
 import types
 import uuid
 from collections import deque
@@ -19,12 +20,15 @@ from auditable_ledger.record import Marks, encode
 from . import kinds
 from .redaction import REDACTED, Redactor, track
 from .signals import reraise_if_from_handler
+from .unavailable import Unavailable
 
 MAX_CHARACTERS = 1 << 20
 MAX_ITEMS = 50_000
 MAX_DEPTH = 64
+DEEPEST = 200_000  # a value that goes deeper is taken to make up its parts as it is read
 MAX_TEXT = 8192  # for errors, reasons and other prose
 CUT = "[cut]"
+NOT_LOADED = "not loaded"
 
 _NEVER_CUT = 64
 _FREE_MARKS = 256
@@ -260,7 +264,7 @@ class Walk:
         return self.as_text(data, tag, lambda data: base64.b64encode(data).decode())
 
     def other(self, value: Any, cls: type) -> Any:
-        if kind := kinds.kind_of(cls):
+        if kind := kinds.find(cls):
             return self.instance(value, cls, kind)
         if issubclass(cls, dt.datetime):
             return self.as_text(value, "datetime", dt.datetime.isoformat, *_zone_and_fold(value))
@@ -296,18 +300,23 @@ class Walk:
         self.mark(*mark)
         return plain
 
-    def instance(self, value: Any, cls: type, kind: str) -> Any:
+    def instance(self, value: Any, cls: type, kind: kinds.Kind) -> Any:
         name = kinds.name_of(cls)
         kinds.seen[name] = cls
-        if kind == "enum":
-            return self.nested(value, lambda inner: self.value(inner[0]), [value.value], kind, name)
-        if kind == "url":
-            return self.tagged(self.text(str(value)), kind, name)
-        fields = kinds.fields_of(value, kind)
-        if kind == "dataclass":
-            fields |= kinds.derived_attributes(value)
-        unset = sorted(fields.keys() - value.model_fields_set) if kind == "model" else []
-        return self.nested(value, self.mapping, fields, kind, name, *([unset] if unset else []))
+        if kind.size(value) > self.items:
+            return self.lost("cut", CUT)
+        data = kind.dump(value)
+        walk, content = (self.fields, data) if type(data) is dict else (lambda inner: self.value(inner[0]), [data])
+        return self.nested(value, walk, content, kind.tag, name, *kind.notes(value))
+
+    def fields(self, fields: dict[Any, Any]) -> Any:
+        """Those that could not be read are left out, and named in a mark."""
+        absent = [name for name, item in fields.items() if type(item) is Unavailable and type(name) is str]
+        if not absent:
+            return self.mapping(fields)
+        plain = self.mapping({name: item for name, item in fields.items() if name not in absent})
+        self.mark("lost", NOT_LOADED, *absent)
+        return plain
 
     def opaque(self, value: Any) -> Any:
         return self.lost("not a kind of value that is recorded", f"[{escaped(type(value).__qualname__)}]")
@@ -331,13 +340,56 @@ class Walk:
             return CUT
 
 
+class Survey(Walk):
+    """A pass with no limits that stores nothing. It only looks for a part that would not be recorded."""
+
+    __slots__ = ("found", "inside")
+
+    def __init__(self, redactor: Redactor) -> None:
+        super().__init__(redactor, [], False)
+        self.items = sys.maxsize - 1
+        self.found: type | None = None
+        self.inside: list[Any] = []
+
+    def first_unrecorded(self, value: Any) -> type | None:
+        pending, met = [(value, 0)], {}
+        while pending and self.found is None:
+            part, depth = pending.pop()
+            if id(part) in met:
+                continue
+            met[id(part)], self.inside = part, []
+            if depth > DEEPEST:
+                return type(part)
+            self.child(0, part)
+            pending += [(item, depth + 1) for item in reversed(self.inside) if type(item) is not str]
+        return self.found
+
+    def nested(self, value: Any, walk: Callable[[Any], Any], content: Any, *mark: Any) -> None:
+        self.inside = [*content, *content.values()] if type(content) is dict else list(content)
+
+    def instance(self, value: Any, cls: type, kind: kinds.Kind) -> None:
+        self.inside = [kind.required(value)]
+
+    def binary(self, value: bytes | bytearray | memoryview, tag: str) -> None:
+        memoryview(value)  # which fails if it has been released
+
+    def mark(self, tag: str, *extra: object) -> None:
+        self.characters = MAX_CHARACTERS
+
+    def lost(self, why: str, placeholder: Any) -> None:
+        pass
+
+    def opaque(self, value: Any) -> None:
+        self.found = type(value)
+
+
 def _first_parts(secret: Any, cls: type) -> list[Any]:
     if kinds.is_secret_box(cls):
         return [secret.get_secret_value()]
     if cls in _SEQUENCES:
         return list(itertools.islice(secret, 16))
-    kind = kinds.kind_of(cls)
-    parts = kinds.fields_of(secret, kind) if kind in ("dataclass", "model", "namedtuple") else kinds.as_dict(secret, 16)
+    kind = kinds.find(cls)
+    parts = kinds.fields_of(secret, kind.tag) if kind and not kind.size(secret) else kinds.as_dict(secret, 16)
     return list((parts or {}).values())[:16]
 
 
