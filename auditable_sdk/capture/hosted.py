@@ -16,6 +16,7 @@ from auditable_ledger.record import ABSENT, Body, Decision, Detail, Edge, Entry,
 from .codec import capture, capture_text, describe
 from .context import Frame, current
 from .declarations import Declaration
+from .entries import RunEntry, note_graph_end
 from .host_calls import HostCall
 from .recording import observe, report_loss, status_after
 from .redaction import merged, track
@@ -45,6 +46,7 @@ class Hosted:
     ended = False
     _frame: Frame | None = None
     _seat: list[tuple[str, str]] | None = None
+    _entry: RunEntry | None = None
 
     def __init__(
         self,
@@ -60,7 +62,8 @@ class Hosted:
         self.id = clock.new_id()
         self.started_at = clock.now()
         self.kind, self.name = kind, _label(name)
-        self.outer = outer = outer or Frame(storable(run, []) if run else self.id)
+        self._is_root = outer is None
+        self.outer = outer = outer or Frame(self.id)
         self.agent = storable(agent, []) if agent else outer.agent
         self.call, self._owns = call or outer.call, owns
         # What was current when it began. While that is unchanged, no block or decorated call has been entered since.
@@ -68,6 +71,13 @@ class Hosted:
         self.learned = [] if outer.learned is None else outer.learned
         self.touches: list[Touch] = []
         self.edges: list[Edge] = []
+        if run and self._is_root:
+            self.enter_run(run)
+
+    def enter_run(self, run: str) -> None:
+        """For a step with nothing around it, and nothing inside it yet. The run goes on until the step ends."""
+        self.outer = Frame(storable(run, []))
+        self._entry = RunEntry(self.outer.run, self.agent)
 
     def __enter__(self) -> Self:
         """For a hook that surrounds the work, in one thread or task. Leaving does not end the step."""
@@ -82,6 +92,8 @@ class Hosted:
         """The frame for a step inside this one. A parent is in the ledger before its children, even after a crash."""
         if self._frame is None:
             self._frame = self._frame_at(self.id)
+            if self._is_root and not (self._entry or self.ended):
+                self.enter_run(self.id)
             if self.announces and not (self.announced or self.taken_over or self.ended):
                 self.announced = True
                 self._send(self.started_at, self._whole("running"), Detail(), self.args, None)
@@ -155,6 +167,13 @@ class Hosted:
         if self.ended:
             return
         self.ended = True
+        self._record(error, result, status)
+        if self._entry:
+            self._entry.end(error, self._known(), "interrupted" if status == "cancelled" else status)
+        elif self.kind in ("graph", "chain") and self.outer.step is None:
+            note_graph_end(self.outer.run, paused=status == "paused")
+
+    def _record(self, error: BaseException | str | None, result: Any, status: str | None) -> None:
         try:
             now, detail = clock.now(), Detail(self.touches, self.edges)
             for touch in self.touches:

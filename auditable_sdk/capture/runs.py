@@ -10,6 +10,7 @@ from auditable_ledger.record import ABSENT, Body, Detail, Entry, Touch
 
 from .codec import capture, capture_text, describe
 from .context import Frame, current
+from .entries import RunEntry
 from .hosted import locate
 from .pauses import steering_status
 from .recording import observe, status_after
@@ -28,7 +29,7 @@ class _Block:
         raise NotImplementedError
 
     def _end(self, error: BaseException | None) -> None:
-        pass
+        raise NotImplementedError
 
     def __enter__(self) -> Self:
         if self._inside is not None:
@@ -74,9 +75,15 @@ class Run(_Block):
             frame = replace(outer, agent=self._agent or outer.agent)
         else:
             frame = replace(outer, run=self.id, agent=self._agent, step=None)
-        if not frame.silent:
-            observe(Entry(Body("run", clock.new_id(), clock.now(), self.id, frame.agent)))
+        self._known = list(frame.secrets)
+        self._entry = (
+            None if frame.silent else RunEntry(self.id, frame.agent, nested=bool(outer and outer.run == self.id))
+        )
         return frame
+
+    def _end(self, error: BaseException | None) -> None:
+        if self._entry:
+            self._entry.end(error, self._known)
 
 
 def run(id: str | None = None, *, agent: str | None = None) -> Run:

@@ -14,10 +14,11 @@ from .directory import Directory
 from .draining import Hauler
 from .errors import Busy, LedgerError, Locked, NoKey, Unavailable
 from .intake import Intake, Targets
+from .interruptions import Processes
 from .leases import alive, leases_of
 from .record import OWN_KINDS, Body, Change, Detail, Entry, Step, encode
 from .stores import questions
-from .stores.questions import Standing
+from .stores.questions import OpenRun, Standing
 from .writer import Writer
 
 LARGE_BATCH = 4 << 20
@@ -41,6 +42,7 @@ class Service(abc.ABC, Generic[W]):
         self.lacks_key = False
         self._writer: W | None = None
         self.hauler = Hauler()
+        self._processes = Processes(directory)
 
     @abc.abstractmethod
     def _open(self) -> W: ...
@@ -48,6 +50,10 @@ class Service(abc.ABC, Generic[W]):
     @abc.abstractmethod
     def _under_way(self, writer: W) -> tuple[dict[str, Standing], dict[str, Standing]]:
         """Actions being carried out: by a process of this host, and by none that can be reached."""
+
+    def _open_runs(self, writer: W) -> list[OpenRun]:
+        """Those that no other host is known to be running."""
+        return questions.open_runs(writer.store)
 
     @abc.abstractmethod
     def _erase(self, ask: protocol.Erase) -> protocol.Erased: ...
@@ -127,12 +133,16 @@ class Service(abc.ABC, Generic[W]):
             segment.done = end
 
     def tidy(self) -> bool:
-        """Delete finished segments, and record what became of actions whose process died.
+        """Delete finished segments, and record what became of actions and runs whose process died.
 
-        Returns whether any action is still under way.
+        Returns whether any is still under way.
         """
         with self._writing() as writer:
-            for segment in self.intake.finished():
+            spent, runs = self._processes.look(self.intake.finished()), self._open_runs(writer)
+            # First, since a segment that is left behind is what has the next reader start a writer.
+            if interrupted := self._processes.interruptions(writer.store, runs):
+                writer.commit(interrupted)
+            for segment in spent:
                 if torn := segment.torn_end():
                     writer.commit(torn)
                 self.intake.remove(segment)
@@ -142,7 +152,7 @@ class Service(abc.ABC, Generic[W]):
             if dead := lost | {id: row for id, row in ours.items() if is_free(alive(row.holder or ""))}:
                 self._drain_urgent()
                 writer.commit([_abandoned(id, row) for id, row in dead.items()])
-        return bool(ours)
+        return bool(ours) or len(runs) > len(interrupted)
 
     def _drain_urgent(self) -> None:
         """A holder spools its outcome, if it must, before it lets go. So look only once it is seen to be gone."""

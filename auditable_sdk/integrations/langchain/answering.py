@@ -9,6 +9,7 @@ from langchain_core.messages import ToolMessage
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from ...capture.context import Frame, current
+from ...capture.entries import RunEntry
 from ...capture.hosted import innermost
 from ...capture.resources import storable
 from ...gate.errors import ActionRefused, ReviewRequired
@@ -35,11 +36,19 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def recording(handler: AuditHandler, run: str | None) -> Iterator[None]:
     """Attach the handler to all that runs in the block. With no run around it, that is the thread's, or else `run`."""
-    frame = current.get()
+    frame, entry, error = current.get(), None, None
     if frame is None and innermost() is None and (name := thread_id() or run):
         frame = Frame(storable(name, []))
-    with setting(attached, to_attach(handler)), setting(current, frame):
-        yield
+        entry = RunEntry(frame.run, None)
+    try:
+        with setting(attached, to_attach(handler)), setting(current, frame):
+            yield
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        if entry:
+            entry.end(error, [])
 
 
 class Answer:

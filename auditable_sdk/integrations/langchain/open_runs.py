@@ -14,9 +14,7 @@ from uuid import UUID
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables.config import var_child_runnable_config
 
-from ...capture.context import Frame
 from ...capture.hosted import Hosted, finders
-from ...capture.resources import storable
 from ...capture.wrapping import Target
 
 
@@ -63,7 +61,7 @@ class OpenRun:
         if self.unnamed:
             self.unnamed = False
             if thread := thread_id():
-                self.host.outer = Frame(storable(thread, []))
+                self.host.enter_run(thread)
         return self.host
 
 

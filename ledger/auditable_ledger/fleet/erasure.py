@@ -13,6 +13,7 @@ from ..errors import Busy, Locked, Unavailable, VerificationError
 from ..protocol import Erase, Erased
 from ..record import Entry, encode
 from ..stores import schema
+from ..stores.run_status import forget_errors
 from ..stores.scratch import scratch
 from ..stores.sqlite import SqliteStore
 from . import scrub
@@ -83,3 +84,4 @@ def _remove(writer: FleetWriter, copy: SqliteStore, entries: list[Entry]) -> Non
     sql = """DELETE FROM payloads USING json_each(?) AS j
         WHERE seq BETWEEN (j.value::json ->> 0)::bigint AND (j.value::json ->> 1)::bigint"""
     store.db.execute(sql, (encode(ranges).decode(),))
+    forget_errors(store)

@@ -16,7 +16,7 @@ from ..stores import postgres_schema, schema
 from ..stores.postgres import LOCK_SPACE, PostgresStore
 from .writer import FleetWriter
 
-_TABLES = "payloads", *schema.FROM_PAYLOADS
+_TABLES = "payloads", "runs", "run_entries", *schema.FROM_PAYLOADS
 _SCRUB_LOCK = -1
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 60.0
 # A rewrite keeps each dead row that any snapshot could still see. `relfrozenxid` tells how old those may be.

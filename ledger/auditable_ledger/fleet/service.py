@@ -11,7 +11,7 @@ from ..fleet_directory import FleetDirectory
 from ..intake import Targets
 from ..service import BATCHES_BESIDE_GATES, Service
 from ..stores import questions
-from ..stores.questions import Standing
+from ..stores.questions import OpenRun, Standing
 from . import migration
 from .erasure import erase
 from .presence import present
@@ -58,8 +58,14 @@ class FleetService(Service[FleetWriter]):
     def _under_way(self, writer: FleetWriter) -> tuple[dict[str, Standing], dict[str, Standing]]:
         return writer.leases.under_way()
 
+    def _open_runs(self, writer: FleetWriter) -> list[OpenRun]:
+        writer.processes.keep_only(self._processes.present)
+        return writer.processes.open_runs()
+
     def drain(self, targets: Targets, limit: int) -> None:
         """The gates of every other host wait for the batch in hand too."""
+        with self._writing(sound=False) as writer:
+            writer.processes.claim(clock.series_of(segment.name) for segment in targets)
         seconds, size = BATCHES_BESIDE_GATES[-1]
         if min(limit, sum(end - segment.done for segment, end in targets.items())) > size:
             with self._writing() as writer:

@@ -16,13 +16,14 @@ from ..keys import DigestKey
 from ..leases import leases_of
 from ..lineage import Event, Lineage, fleet_facts
 from ..merkle import Frontier
-from ..record import Body, Change, Entry
+from ..record import Body, Change, Detail, Entry
 from ..stores import questions
 from ..stores.postgres import PostgresStore
 from .following import Follower
 from .identity import HostKey, host_name, identity_of
 from .leases import INTENTS, LeaseRows
 from .losses import Recoveries
+from .processes import ProcessRows
 
 Statement = tuple[Signer, Event, VerifierKey]
 
@@ -47,6 +48,7 @@ class FleetWriter(Follower):
             self.reload()
             secret = self._take_digest_key()
             self.leases = LeaseRows(self.store, self._host.id, self.digest_key, leases_of(directory))
+            self.processes = ProcessRows(self.store, self._host.id)
             # Only a migration leaves a ledger that is no fleet's yet. A second founding would break the chain for good.
             if not (self.damage or self.lineage.in_fleet or directory.holds_sqlite_ledger()):
                 self.damage = self._fault = _UNFOUNDED if self.signer.key == self.lineage.current else None
@@ -119,8 +121,8 @@ class FleetWriter(Follower):
         now = questions.standing(self.store, change.id)
         return now is not None and (now.status, now.holder) != (change.status, change.holder)
 
-    def _refusal(self, body: Body, change: Change, *, keyless: bool) -> str | None:
-        refusal = super()._refusal(body, change, keyless=keyless)
+    def _refusal(self, body: Body, change: Change, detail: Detail) -> str | None:
+        refusal = super()._refusal(body, change, detail)
         # Only the holder reports with no `rev`. From anyone else, these would let the effect happen a second time.
         frees = (body.kind, change.status) in (("outcome", "failed"), ("compensation", "committed"))
         if not refusal and frees and change.rev is not None and (host := self.leases.host_still_acting(change)):

@@ -37,6 +37,17 @@ WHERE r.mode = 'read' AND NOT EXISTS (
         "in_flight": None,
         "in_flight_by_resource": None,
         "folded_keys": None,
+        "run_entries": None,
+        "entries_by_start": None,
+        "entries_by_end": None,
+        "open_entries": None,
+        "unfinished_runs": None,
+        "runs": """CREATE TABLE runs (
+    run_id TEXT PRIMARY KEY,
+    agent TEXT,
+    started_at TEXT NOT NULL,
+    seq INTEGER NOT NULL REFERENCES records (seq)
+) WITHOUT ROWID""",
         "actions": """CREATE TABLE actions (
     action_id TEXT NOT NULL UNIQUE,
     step_id TEXT NOT NULL,

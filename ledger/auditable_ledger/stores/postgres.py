@@ -14,7 +14,7 @@ from .base import BODIES, LOWEST_STORED_LEVEL, Prepared, Row, Store, payload_row
 from .dialect import insertion
 from .postgres_connection import PostgresConnection
 from .postgres_lookups import present
-from .projection import consequential, from_bodies, project, project_payloads
+from .projection import consequential, from_bodies, project, project_consequences
 
 T = TypeVar("T")
 
@@ -149,7 +149,7 @@ class PostgresStore(Store):
     def write(self, prepared: Prepared) -> None:
         for rows in prepared.writes:
             self.insert(*rows)
-        project_payloads(self, prepared.consequential)
+        project_consequences(self, prepared.consequential)
 
     def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
         project(self, self.fitted(records), nodes)

@@ -53,6 +53,11 @@ FLEET = {
     key TEXT NOT NULL,
     seen_at TIMESTAMPTZ NOT NULL
 )""",
+    # The host that each recording process is on, by the series of its ids: see `fleet/processes.py`.
+    "host_processes": """CREATE TABLE host_processes (
+    series TEXT COLLATE "C" PRIMARY KEY,
+    host_id TEXT NOT NULL
+)""",
     # One row for each gated call, sweep or compensation: see `fleet/leases.py`.
     "leases": """CREATE TABLE leases (
     holder TEXT PRIMARY KEY,

@@ -15,6 +15,7 @@ from .. import clock
 from ..merkle import Node
 from ..names import folded_digest
 from ..record import Change, Detail, Record, encode
+from . import run_status
 from .base import LOWEST_STORED_LEVEL, Connection, Insertion, Row, Store
 
 _NO_DETAIL = Detail()
@@ -23,9 +24,11 @@ _NO_DETAIL = Detail()
 _is_plain = re.compile(r"[A-Za-z0-9_@.-]*").fullmatch
 
 _IGNORE = "DO NOTHING"
-_RUN = """(run_id) DO UPDATE SET agent = coalesce(runs.agent, excluded.agent),
-    started_at = CASE WHEN excluded.started_at < runs.started_at THEN excluded.started_at ELSE runs.started_at END
-WHERE runs.agent IS NULL AND excluded.agent IS NOT NULL OR excluded.started_at < runs.started_at"""
+_OUTRANKS = "excluded.status_rank >= runs.status_rank AND excluded.status_rank > 0"
+_RUN = f"""(run_id) DO UPDATE SET agent = coalesce(runs.agent, excluded.agent),
+    started_at = CASE WHEN excluded.started_at < runs.started_at THEN excluded.started_at ELSE runs.started_at END,
+    {", ".join(f"{c} = CASE WHEN {_OUTRANKS} THEN excluded.{c} ELSE runs.{c} END" for c in run_status.COLUMNS)}
+WHERE runs.agent IS NULL AND excluded.agent IS NOT NULL OR excluded.started_at < runs.started_at OR {_OUTRANKS}"""
 # A step's end can arrive before its start, if they took different roads. The end wins either way.
 _STEP = "(step_id) DO UPDATE SET " + ", ".join(
     [
@@ -46,13 +49,19 @@ _STEP = "(step_id) DO UPDATE SET " + ", ".join(
 def project(store: Store, records: Sequence[Record], nodes: Iterable[Node]) -> None:
     for insertion in from_bodies(records, nodes, are_new=False):
         store.insert(*insertion)
-    project_payloads(store, consequential(records))
+    project_consequences(store, consequential(records))
+
+
+def project_consequences(store: Store, records: Sequence[Record]) -> None:
+    project_payloads(store, records)
+    run_status.project_runs(store, records)
 
 
 def from_bodies(records: Sequence[Record], nodes: Iterable[Node], *, are_new: bool) -> list[Insertion]:
     """The rows that can be made with no look at the tables. `are_new` says that the ledger has none of the ids."""
     ids: list[Row] = []
     runs: dict[str, Row] = {}
+    deciding: dict[str, tuple[Record, int]] = {}
     steps: list[Row] = []
     members: list[Row] = []
     for record in records:
@@ -68,12 +77,17 @@ def from_bodies(records: Sequence[Record], nodes: Iterable[Node], *, are_new: bo
                     runs[run] = run, body.agent, started_at, seq
                 elif started_at < seen[2] or (seen[1] is None and body.agent is not None):  # as `_RUN` does
                     runs[run] = run, body.agent if seen[1] is None else seen[1], min(started_at, seen[2]), seen[3]
+                rank = step and run_status.bearing(record, step, run)
+                if rank and (run not in deciding or rank >= deciding[run][1]):
+                    deciding[run] = record, rank
         if step is not None:
             ended_at, end_seq = (None, None) if step.status == "running" else (body.at, seq)
             steps.append(
                 (step.id, run, step.parent, step.kind, step.name, body.agent, step.model, step.status,
                  step.started_at, ended_at, step.action, seq, end_seq)
             )  # fmt: skip
+    for run, row in runs.items():
+        runs[run] = row + (run_status.after_step(*deciding[run]) if run in deciding else run_status.UNKNOWN)
     return [
         ("client_ids", ids, "" if are_new and _is_plain("".join([row[0] for row in ids])) else _IGNORE),
         ("tree", [node for node in nodes if node[0] >= LOWEST_STORED_LEVEL], ""),
@@ -84,8 +98,12 @@ def from_bodies(records: Sequence[Record], nodes: Iterable[Node], *, are_new: bo
 
 
 def consequential(records: Sequence[Record]) -> list[Record]:
-    """Those that `project_payloads` needs."""
-    return [r for r in records if r.detail is not None or r.body.action is not None or r.body.kind == "aftermath"]
+    """Those that `project_consequences` needs: all but a plain step that is recorded whole."""
+    return [
+        r
+        for r in records
+        if r.detail is not None or r.body.action is not None or not (s := r.body.step) or s.name is None or s.action
+    ]
 
 
 def project_payloads(store: Store, records: Sequence[Record]) -> None:
@@ -112,6 +130,8 @@ def project_payloads(store: Store, records: Sequence[Record]) -> None:
             _quarantine(store.db, record, detail)
         elif body.kind == "aftermath":
             _aftermath(store, record)
+        elif body.step and body.step.action and body.step.status == "refused":
+            run_status.note_repeated_hold(store, record, body.step)
     if touches or edges:
         store.insert("touches", touches, _IGNORE)
         store.insert("edges", edges, _IGNORE)

@@ -8,7 +8,8 @@ from ..names import folded_digest
 from ..protocol import Namesake, Quarantine, Seen, StoredAction, Summary
 from ..record import Decision, Payload, decode_detail, encode
 from .base import Store
-from .schema import HELD, WAITING
+from .run_status import BY_ENTRIES
+from .schema import HELD, UNFINISHED, WAITING
 
 
 class Standing(NamedTuple):
@@ -16,6 +17,31 @@ class Standing(NamedTuple):
     rev: int
     holder: str | None
     run: str
+
+
+class OpenRun(NamedTuple):
+    """A run, and the entry or step that keeps it running."""
+
+    run: str
+    kind: str
+    id: str
+    began_at: str
+
+
+# A gated call is left out, since its action's end is the step's.
+OPEN_RUNS = f"""SELECT run_id, 'entry' AS kind, entry_id AS id, began_at FROM run_entries WHERE status = 'running'
+    UNION ALL SELECT run_id, 'step', status_step, started_at FROM runs
+    WHERE {UNFINISHED} AND status = 'running' AND status_rank < {BY_ENTRIES}
+        AND (SELECT action_id FROM step_rows WHERE step_id = status_step) IS NULL"""
+
+
+def open_runs(store: Store) -> list[OpenRun]:
+    return [OpenRun(*row) for row in store.db.execute(OPEN_RUNS)]
+
+
+def last_step_at(store: Store, run: str, series: str) -> str:
+    sql = "SELECT max(coalesce(ended_at, started_at)) FROM step_rows WHERE run_id = ? AND step_id LIKE ?"
+    return store.value(sql, run, f"{series}%") or ""
 
 
 def _payload(store: Store, seq: int | None) -> Payload | None:

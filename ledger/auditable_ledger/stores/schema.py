@@ -36,6 +36,7 @@ DERIVED_ORDER = {
     "reviews": "seq",
     "quarantines": "seq",
     "runs": "run_id",
+    "run_entries": "entry_id",
     "step_rows": "step_id",
     "touches": "step_id, resource, mode, at",
     "edges": "step_id, depends_on, resource",
@@ -59,7 +60,8 @@ RARE = _one_of("kind", "rotation", "erasure", "fleet")
 REFUSED = _one_of("status", "blocked", "rejected")
 REVERSED = _one_of("status", "compensating", "compensated", "compensation_failed")
 FAILED = _one_of("status", "error", "interrupted")
-# The tables that an erasure can change.
+UNFINISHED = _one_of("status", "running", "error", "paused", "interrupted")
+# The tables that an erasure derives again.
 FROM_PAYLOADS = "touches", "edges", "actions", "reviews", "quarantines", "entangled", "in_flight"
 
 TABLES = {
@@ -95,7 +97,24 @@ TABLES = {
     run_id TEXT PRIMARY KEY,
     agent TEXT,
     started_at TEXT NOT NULL,
-    seq INTEGER NOT NULL REFERENCES records (seq)
+    seq INTEGER NOT NULL REFERENCES records (seq),
+    status TEXT,
+    ended_at TEXT,
+    error TEXT,
+    status_rank INTEGER NOT NULL,
+    status_step TEXT,
+    status_seq INTEGER
+) WITHOUT ROWID""",
+    # Each time that a run was entered. One that is open ends at the end of time. See `run_status.py`.
+    "run_entries": """CREATE TABLE run_entries (
+    entry_id TEXT PRIMARY KEY,
+    run_id TEXT NOT NULL,
+    status TEXT,
+    began_at TEXT NOT NULL,
+    ended_at TEXT NOT NULL,
+    error TEXT,
+    seq INTEGER NOT NULL,
+    end_seq INTEGER
 ) WITHOUT ROWID""",
     "step_rows": """CREATE TABLE step_rows (
     step_id TEXT PRIMARY KEY,
@@ -191,6 +210,10 @@ TABLES = {
 
 INDEXES = {
     "rare_records": f"CREATE INDEX rare_records ON records (kind) WHERE {RARE}",
+    "unfinished_runs": f"CREATE INDEX unfinished_runs ON runs (status, seq) WHERE {UNFINISHED}",
+    "entries_by_start": "CREATE INDEX entries_by_start ON run_entries (run_id, began_at)",
+    "entries_by_end": "CREATE INDEX entries_by_end ON run_entries (run_id, ended_at)",
+    "open_entries": "CREATE INDEX open_entries ON run_entries (seq) WHERE status = 'running'",
     "steps_by_run": "CREATE INDEX steps_by_run ON step_rows (run_id)",
     "failed_steps": f"CREATE INDEX failed_steps ON step_rows (run_id) WHERE {FAILED}",
     "decisions": "CREATE INDEX decisions ON step_rows (run_id, started_at) WHERE kind = 'decision'",

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from . import schema
 from .sqlite import SqliteStore, connect_empty
 
-_NEEDED_TO_DERIVE = "in_force", "reviews_by_action"
+_NEEDED_TO_DERIVE = "in_force", "reviews_by_action", "entries_by_start", "entries_by_end"
 
 
 @contextlib.contextmanager

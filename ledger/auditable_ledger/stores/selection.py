@@ -35,6 +35,8 @@ _AROUND_A_RESOURCE = (
     """INSERT OR IGNORE INTO chosen_steps SELECT step_id FROM steps
     WHERE run_id IN (SELECT run FROM parts WHERE chosen = 2) AND kind NOT IN ('tool_call', 'retrieval', 'compensation')
         AND (args IS NOT NULL OR result IS NOT NULL)""",
+    # The error that ended a run may be that of any of its steps.
+    "UPDATE parts SET chosen = 1 WHERE kind = 'run_end' AND run IN (SELECT run FROM parts WHERE chosen = 2)",
 )
 _WHOLE_ACTIONS = (
     """INSERT OR IGNORE INTO chosen_actions SELECT action FROM parts

@@ -19,7 +19,8 @@ from ..merkle import Node
 from ..record import Record, encode
 from . import history, schema
 from .base import Prepared, Row, Store, evidence
-from .projection import consequential, from_bodies, project, project_payloads
+from .projection import consequential, from_bodies, project, project_consequences, project_payloads
+from .run_status import forget_errors
 from .sqlite_inserts import statements
 
 OLDEST_SQLITE = (3, 32)
@@ -185,7 +186,7 @@ class SqliteStore(Store):
     def write(self, prepared: Prepared) -> None:
         for sql, values in prepared.writes:
             self.db.executemany(sql, values)
-        project_payloads(self, prepared.consequential)
+        project_consequences(self, prepared.consequential)
 
     def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
         project(self, records, nodes)
@@ -199,6 +200,7 @@ class SqliteStore(Store):
 
     def delete_payloads(self, ranges: Iterable[Sequence[int]]) -> None:
         self.db.executemany("DELETE FROM payloads WHERE seq BETWEEN ? AND ?", ranges)
+        forget_errors(self)
 
     def bytes_in_use(self) -> int:
         pages = self.value("PRAGMA page_count") - self.value("PRAGMA freelist_count")
