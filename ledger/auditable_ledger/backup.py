@@ -19,7 +19,7 @@ from .address import STORE_VARIABLE
 from .chain import Walk
 from .directory import Directory, sync_directory
 from .errors import LedgerError, VerificationError
-from .stores.sqlite import SqliteStore, connect_empty, connect_readonly
+from .stores.sqlite import SqliteStore, connect_as_stored, connect_empty
 from .verify import Verified, snapshot, verify, verify_store
 
 _MARK = b"This is a backup. Nothing is written to it until `auditable ledger recover` has run.\n"
@@ -29,7 +29,7 @@ def _copy_database(source: Directory, target: Path, mode: int) -> None:
     """One snapshot, and only what is in use: no free page goes with it."""
     source.publish(target, b"", mode)
     try:
-        with contextlib.closing(connect_readonly(source)) as db:
+        with contextlib.closing(connect_as_stored(source)) as db:
             db.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(target),))
     except sqlite3.Error as error:
         raise LedgerError(f"{source.database} cannot be copied to {target.parent}: {error}.") from None

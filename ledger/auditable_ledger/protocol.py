@@ -15,7 +15,7 @@ from . import record
 from .names import fold
 from .record import ABSENT, Decision, Entry, Grade, Payload
 
-VERSION = 1
+VERSION = 2
 
 
 class Seen(Struct):

@@ -23,7 +23,7 @@ from .signers import Fleet, fleet_of
 from .stores import history, schema
 from .stores.base import Damaged, Store
 from .stores.scratch import scratch
-from .stores.sqlite import SqliteStore, connect_readonly
+from .stores.sqlite import SqliteStore, connect_as_stored
 
 IS_BACKUP = "the database is a backup, and lacks whatever was recorded after it was made"
 _INSIDE = "the checkpoint in the database"
@@ -62,7 +62,7 @@ def snapshot(directory: Directory) -> Iterator[Store]:
                 shared.refuse_newer()
                 yield shared
             return
-        with contextlib.closing(SqliteStore(connect_readonly(directory))) as store, store.transaction("DEFERRED"):
+        with contextlib.closing(SqliteStore(connect_as_stored(directory))) as store, store.transaction("DEFERRED"):
             store.db.text_factory = lambda data: data.decode(errors="surrogateescape")
             store.refuse_newer()
             yield store

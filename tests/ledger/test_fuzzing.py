@@ -95,7 +95,7 @@ def test_the_sidecar_answers_every_frame_and_keeps_serving(sidecar):
         connection.settimeout(30)
         for _ in range(ROUNDS // 16):
             for ask in good_requests():
-                good = encode({"version": 1, "operation": ask, "expires": None, "store": store})
+                good = encode({"version": protocol.VERSION, "operation": ask, "expires": None, "store": store})
                 for data in mutations.of(good, chance, 2, extremes=False):
                     connection.sendall(transport.framed(data))
                     reply = protocol.decode_reply(transport.receive(connection, bytearray()))

@@ -14,7 +14,7 @@ from auditable_ledger.stores import history, schema
 from auditable_ledger.stores.sqlite import connect_empty
 from auditable_ledger.verify import verify
 from commands_in_process import run_json
-from support import ROOT, client, database, python, stop_ledger, verified
+from support import ROOT, client, column, database, python, stop_ledger, verified
 
 
 @pytest.fixture
@@ -120,3 +120,20 @@ def test_blame_follows_a_write_past_later_merges(ledger):
         detail = Detail([Touch(id, resource, mode, "declared", now, scope) for resource, mode, scope in touches])
         client().observe(Entry(Body("step", id, now, id, step=Step(id, "ok", name, now)), detail))
     assert [row["name"] for row in run_json("blame", "feed")] == ["first", "reader"]
+
+
+@pytest.mark.parametrize("fixture", ["format-1", "format-2", "format-3"])
+@pytest.mark.sqlite_only
+def test_readers_of_an_old_ledger_see_todays_columns(ledger, fixture):
+    shutil.copytree(ROOT / "tests" / "fixtures" / fixture, ledger.dir)
+    before = (ledger.dir / "ledger.db").read_bytes()
+    tables = "runs", "actions", "in_flight", "run_entries"
+    assert [len(audit.query(f"select * from {table} limit 1")) for table in tables] == [1, 1, 0, 0]
+    assert set(column("select status from runs")) == {None}
+    shown = [[*audit.query(f"select * from {table}")[0]] for table in tables[:2]]
+    assert run_json("runs") and run_json("report")["verdict"]
+    assert (ledger.dir / "ledger.db").read_bytes() == before
+    verified()
+    assert [[*audit.query(f"select * from {table}")[0]] for table in tables[:2]] == shown
+    entered = "select json_extract(body, '$.run') from records where kind = 'run'"
+    assert set(column(f"select status from runs where run_id in ({entered})")) == {None}

@@ -25,6 +25,7 @@ from ..stores.postgres import PostgresStore
 from ..verify import lineage_of, snapshot, verify_store
 from .identity import identity_of, saved_identity
 from .loading import alone_in, digest_secret, load, origin_in, require_founder
+from .upgrade import open_store
 from .writer import FleetWriter
 
 _WITHOUT_STORE = f"with {STORE_VARIABLE} unset"
@@ -67,7 +68,7 @@ def migrate(directory: FleetDirectory, stop: Callable[[], object]) -> Migrated:
 def finish(directory: FleetDirectory) -> Migrated:
     """Call it with the directory's writer lock held."""
     begun = saved_identity(directory)
-    with contextlib.closing(PostgresStore.for_writing(directory.store)) as target, alone_in(target):
+    with contextlib.closing(open_store(directory.store)) as target, alone_in(target):
         found = origin_in(target)
         if not (begun and found and found == _origin(directory)):
             if begun and begun.store != directory.shown:  # it may have arrived there

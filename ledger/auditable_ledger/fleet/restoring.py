@@ -7,17 +7,17 @@ from ..backup import checked_backup
 from ..directory import Directory
 from ..errors import Unavailable
 from ..fleet_directory import FleetDirectory
-from ..stores.postgres import PostgresStore
 from ..verify import IS_BACKUP, Verified, lineage_of, snapshot
 from .identity import HostKey
 from .loading import alone_in, digest_secret, load, origin_in, require_founder
+from .upgrade import open_store
 
 
 def restore(source: Directory, directory: FleetDirectory) -> Verified:
     verified = checked_backup(source, directory)
     with (
         snapshot(source) as backup,
-        contextlib.closing(PostgresStore.for_writing(directory.store)) as target,
+        contextlib.closing(open_store(directory.store)) as target,
         alone_in(target),
     ):
         if origin_in(target):

@@ -18,12 +18,12 @@ from ..lineage import Event, Lineage, fleet_facts
 from ..merkle import Frontier
 from ..record import Body, Change, Detail, Entry
 from ..stores import questions
-from ..stores.postgres import PostgresStore
 from .following import Follower
 from .identity import HostKey, host_name, identity_of
 from .leases import INTENTS, LeaseRows
 from .losses import Recoveries
 from .processes import ProcessRows
+from .upgrade import is_due, open_store, upgrade
 
 Statement = tuple[Signer, Event, VerifierKey]
 
@@ -39,7 +39,7 @@ class FleetWriter(Follower):
             raise Unavailable(f"{JOIN_VARIABLE} is {joining!r}. Set it to open or admitted.")
         self._restricts = joining == "admitted"
         self.recoveries = Recoveries(directory)
-        self.store = PostgresStore.for_writing(directory.store)
+        self.store = open_store(directory.store)
         try:
             self._host = identity_of(directory)
             self._key = HostKey(directory)
@@ -47,6 +47,10 @@ class FleetWriter(Follower):
                 self._found()
             self.reload()
             secret = self._take_digest_key()
+            if is_due(self.store):
+                if not (self.damage or self._key.next()):
+                    self.owed()  # a host that may not join must not shut the older ones out
+                upgrade(self.store)
             self.leases = LeaseRows(self.store, self._host.id, self.digest_key, leases_of(directory))
             self.processes = ProcessRows(self.store, self._host.id)
             # Only a migration leaves a ledger that is no fleet's yet. A second founding would break the chain for good.

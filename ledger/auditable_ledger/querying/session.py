@@ -9,6 +9,7 @@ import psycopg
 
 from ..address import STORE_VARIABLE, Address
 from ..errors import LedgerError, QueryError
+from ..stores import history
 from ..stores.base import refuse_newer
 from ..stores.postgres_connection import connect
 from . import guard
@@ -68,7 +69,8 @@ class Session:
         self._by_index = by_index
         with self._talking():
             cursor = self.raw.execute(f"{plans}SET statement_timeout = {limit}; SELECT ledger_version()")
-            refuse_newer(cursor.set_result(-1).fetchall()[0][0] or 0)
+            self._version = cursor.set_result(-1).fetchall()[0][0] or 0
+            refuse_newer(self._version)
 
     def end(self) -> None:
         """Close every cursor, and give up the tables."""
@@ -81,6 +83,8 @@ class Session:
     def query(self, sql: str, params: Sequence[Any] | Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """As with SQLite, a mistake is raised at once, and the rows come as they are asked for."""
         statement = prepared(sql, self._by_index)
+        if stand_ins := history.stand_ins(self._version):
+            statement = statement.over(stand_ins)
         rows = self._rows(statement, [*map(widened, statement.values(params))])
         next(rows)
         return rows

@@ -3,8 +3,9 @@
 import datetime
 import functools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
@@ -37,6 +38,16 @@ class Statement:
     slots: list[Slot]
     headings: list[tuple[str, str]]
     unknown_names: tuple[list[str], list[str]]
+
+    def over(self, stand_ins: Mapping[str, str]) -> "Statement":
+        """The same, with these queries in place of the tables that they are named after."""
+        words = {*re.findall(r"\w+", self.sql.lower())}
+        terms = [
+            f"{table} AS NOT MATERIALIZED ({query.replace('{schema}', '')})"
+            for table, query in stand_ins.items()
+            if table in words
+        ]
+        return replace(self, sql=f"WITH {', '.join(terms)} SELECT * FROM ({self.sql}\n) AS answer") if terms else self
 
     def values(self, params: Sequence[Any] | Mapping[str, Any] | None) -> list[Any]:
         params = () if params is None else params

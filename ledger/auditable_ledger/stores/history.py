@@ -1,5 +1,8 @@
 """The schemas of earlier releases, as differences from the next. A ledger in any of them still reads and verifies."""
 
+import functools
+import re
+
 from . import schema
 
 _RARE_IN_2 = "kind IN ('rotation', 'erasure')"
@@ -102,3 +105,28 @@ def changed_since(version: int) -> list[str]:
     """The names whose definitions differ today, tables first."""
     then = definitions(version)
     return [name for name in schema.EVERYTHING | then if then.get(name) != schema.EVERYTHING.get(name)]
+
+
+_SWEPT_AT = """(SELECT min(json_extract(r.body, '$.at') || '') FROM run_records AS m JOIN records AS r ON r.seq = m.seq
+    WHERE m.run_id = actions.run_id AND r.kind = 'verdict' AND json_extract(r.body, '$.action.id') = action_id)"""
+
+
+@functools.cache
+def stand_ins(version: int) -> dict[str, str]:
+    """For readers of a ledger that no writer has upgraded: a query in place of each table that version 4 changed.
+
+    What the ledger lacks is null, or has no rows.
+    """
+    then, found = definitions(version), {}
+    for table in DIFFERENCES[3].keys() & schema.TABLES.keys() if 0 < version <= 3 else ():
+        stored, terms = dict(_columns(then.get(table, ""))), []
+        for name, kind in _columns(schema.TABLES[table]):
+            stand_in = _SWEPT_AT if name == "swept_at" and version > 1 else f"CAST(NULL AS {kind})"
+            terms.append(name if name in stored else f"{stand_in} AS {name}")
+        source = f"FROM {{schema}}{table} AS {table}" if stored else "WHERE 1 = 0"
+        found[table] = f"SELECT {', '.join(terms)} {source}"
+    return found
+
+
+def _columns(definition: str) -> list[tuple[str, str]]:
+    return re.findall(r"^    (\w+) (TEXT|INTEGER|REAL)\b", definition, re.MULTILINE)

@@ -67,12 +67,12 @@ class PostgresStore(Store):
     def close(self) -> None:
         self.db.raw.close()
 
-    def _relations(self) -> set[str]:
+    def relations(self) -> set[str]:
         sql = f"SELECT relname::text FROM pg_class WHERE relnamespace = {LOCK_SPACE}::oid"
         return {row[0] for row in self.db.execute(sql)}
 
     def exists(self) -> bool:
-        return "ledger_state" in self._relations()
+        return "ledger_state" in self.relations()
 
     def _create(self) -> None:
         if self.value("SELECT current_schema()") is None:
@@ -80,7 +80,7 @@ class PostgresStore(Store):
                 f"{self.db.address} has no schema on its search path that its user may use. Run CREATE SCHEMA there."
             )
         with self.transaction():
-            if "ledger_state" in (found := self._relations()):
+            if "ledger_state" in (found := self.relations()):
                 return
             if taken := sorted(found & postgres_schema.EVERYTHING.keys()):
                 raise Unavailable(
@@ -111,6 +111,9 @@ class PostgresStore(Store):
         if self._version is None:
             self._version = int(self.value("SELECT version FROM ledger_state") or 0)
         return self._version
+
+    def forget_version(self) -> None:
+        self._version = None
 
     def fit(self, name: str) -> str:
         return fitting.fit(name)
@@ -196,7 +199,7 @@ class PostgresStore(Store):
         return self._fetched.get((0, seq)) or super()._record_id(seq)
 
     def redefined(self) -> str | None:
-        return next((str(fault) for fault in postgres_catalog.faults(self.db)), None)
+        return next((str(fault) for fault in postgres_catalog.faults(self.db, self.version())), None)
 
     def alarm(self) -> str | None:
         found: str | None = self.value("SELECT damage FROM ledger_state")

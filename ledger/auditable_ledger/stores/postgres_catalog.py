@@ -8,7 +8,7 @@ from . import postgres_routines
 from .postgres_connection import PostgresConnection
 from .postgres_functions import DROP_FUNCTIONS, FUNCTIONS
 from .postgres_routines import HERE, plain, same_plan
-from .postgres_schema import EVERYTHING
+from .postgres_schema import EARLIER, EVERYTHING
 from .schema import VERSION
 
 _OURS = f"c.relnamespace = {HERE} AND c.relname = ANY (?::text[])"
@@ -66,44 +66,51 @@ def kind_of(name: str) -> str:
     return EVERYTHING[name].split()[1].lower()
 
 
-def faults(db: PostgresConnection) -> Iterator[Fault]:
+def faults(db: PostgresConnection, version: int = VERSION) -> Iterator[Fault]:
     """What a definition rests on is judged before it, so stop at the first, or repair it and ask again."""
-    names = [*EVERYTHING]
+    ours = EARLIER.get(version, EVERYTHING)
+    names = [*ours]
     for what, removal in db.execute(_MEDDLERS, (names,)).fetchall():
         yield Fault(what, removal)
     yield from (Fault(*found) for found in postgres_routines.intruders(db))
     relations = {name: rest for name, *rest in db.execute(_RELATIONS, (names,))}
-    yield from _tables(db, {name for name, (kind, _) in relations.items() if kind == "rp"})
-    if db.execute("SELECT version FROM ledger_state").fetchall() != [(VERSION,)]:
+    yield from _tables(db, ours)
+    if db.execute("SELECT version FROM ledger_state").fetchall() != [(version if version in EARLIER else VERSION,)]:
         yield Fault("version in ledger_state", f"UPDATE ledger_state SET version = {VERSION}")
     if not postgres_routines.are_ours(db):
         yield from map(Fault, FUNCTIONS)
-    yield from (Fault(name) for name in postgres_routines.calling_others(db) if name in EVERYTHING)
-    yield from _indexes(db)
-    for name in _all("view"):
+    yield from (Fault(name) for name in postgres_routines.calling_others(db) if name in ours)
+    yield from _indexes(db, ours)
+    for name in _all(ours, "view"):
         kind, query = relations.get(name, ("", ""))
         if (
             kind != "vp"
-            or not same_plan(db, query.rstrip(";"), EVERYTHING[name].split(" AS", 1)[1])
-            or _headings(db, f"SELECT * FROM {name}") != _headings(db, EVERYTHING[name].split(" AS", 1)[1])
+            or not same_plan(db, query.rstrip(";"), ours[name].split(" AS", 1)[1])
+            or _headings(db, f"SELECT * FROM {name}") != _headings(db, ours[name].split(" AS", 1)[1])
         ):
             yield Fault(name)
 
 
-def _all(kind: str) -> list[str]:
-    return [name for name in EVERYTHING if kind_of(name) == kind]
+def altered_tables(db: PostgresConnection, ours: dict[str, str]) -> set[str]:
+    """Those that are missing too."""
+    return {fault.what for fault in _tables(db, ours) if not fault.removal}
+
+
+def _all(ours: dict[str, str], kind: str) -> list[str]:
+    return [name for name in ours if kind_of(name) == kind]
 
 
 def _headings(db: PostgresConnection, query: str) -> list[str]:
     return [column.name for column in db.script(f"SELECT * FROM ({query}) AS q LIMIT 0").description or ()]
 
 
-def _tables(db: PostgresConnection, ordinary: set[str]) -> Iterator[Fault]:
-    tables = _all("table")
+def _tables(db: PostgresConnection, ours: dict[str, str]) -> Iterator[Fault]:
+    tables = _all(ours, "table")
+    ordinary = {name for name, kind, _ in db.execute(_RELATIONS, (tables,)) if kind == "rp"}
     columns, constraints = db.execute(_COLUMNS, (tables,)).fetchall(), db.execute(_CONSTRAINTS, (tables,)).fetchall()
     for table in tables:
-        wanted, rules = [], re.findall(r"^    (PRIMARY KEY .*)", EVERYTHING[table], re.MULTILINE)
-        for name, kind, required, unique, check, default in _COLUMN.findall(EVERYTHING[table]):
+        wanted, rules = [], re.findall(r"^    (PRIMARY KEY .*)", ours[table], re.MULTILINE)
+        for name, kind, required, unique, check, default in _COLUMN.findall(ours[table]):
             if name != "PRIMARY":
                 wanted.append(plain(f"{name} {kind}{required and ' NOT NULL'}{default}"))
                 rules += [f"PRIMARY KEY {name}"] * ("KEY" in required) + [f"UNIQUE {name}"] * bool(unique)
@@ -117,14 +124,14 @@ def _tables(db: PostgresConnection, ordinary: set[str]) -> Iterator[Fault]:
                 yield Fault(f"constraint {name}", f"ALTER TABLE {table} DROP CONSTRAINT {name}")
 
 
-def _indexes(db: PostgresConnection) -> Iterator[Fault]:
-    found = {}
-    for quoted, name, table, unique, valid, columns, condition in db.execute(_INDEXES, (_all("table"),)).fetchall():
+def _indexes(db: PostgresConnection, ours: dict[str, str]) -> Iterator[Fault]:
+    found, tables = {}, _all(ours, "table")
+    for quoted, name, table, unique, valid, columns, condition in db.execute(_INDEXES, (tables,)).fetchall():
         found[name] = (table, unique, valid, plain(columns)), condition
-        if unique and name not in EVERYTHING:
+        if unique and name not in ours:
             yield Fault(f"index {name}", f"DROP INDEX {quoted}")
-    for name in _all("index"):
-        definition, _, wanted = EVERYTHING[name].partition(" WHERE ")
+    for name in _all(ours, "index"):
+        definition, _, wanted = ours[name].partition(" WHERE ")
         table, columns = definition.split(" ON ")[1].split(" ", 1)
         shape, condition = found.get(name, (None, None))
         if (

@@ -2,7 +2,7 @@
 
 import re
 
-from . import schema
+from . import history, schema
 from .postgres_functions import FUNCTIONS
 
 _REWRITES = (
@@ -75,3 +75,10 @@ FLEET = {
 EVIDENCE = _translated(schema.EVIDENCE)
 DERIVED = FUNCTIONS | _translated(schema.DERIVED)
 EVERYTHING = FLEET | EVIDENCE | DERIVED
+
+# The whole schema in each earlier version. PostgreSQL began at 3.
+EARLIER = {
+    3: {name: sql for name, sql in FLEET.items() if name != "host_processes"}
+    | FUNCTIONS
+    | _translated(history.definitions(3))
+}

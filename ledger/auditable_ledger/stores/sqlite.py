@@ -6,6 +6,7 @@ with `mode=ro`: before 3.51.3, SQLite can corrupt a WAL database otherwise.
 
 import contextlib
 import os
+import re
 import sqlite3
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -35,9 +36,30 @@ _WRITER_PRAGMAS = (
 )
 
 
+class _Outdated(sqlite3.Connection):
+    """Its tables may be views, and it lacks the newer indexes."""
+
+    def execute(self, sql: str, params: Any = (), /) -> sqlite3.Cursor:
+        return super().execute(re.sub(r"\sINDEXED BY \w+", "", sql), params)
+
+
 def connect_readonly(directory: Directory) -> sqlite3.Connection:
+    """For queries. A ledger that no writer has upgraded shows today's tables."""
+    db = connect_as_stored(directory)
+    if stand_ins := history.stand_ins(SqliteStore(db).version()):
+        db.close()
+        db = connect_as_stored(directory, _Outdated)
+        db.execute("PRAGMA temp_store = MEMORY")  # a reader that set it later would drop the views
+        for table, query in stand_ins.items():
+            db.execute(f"CREATE TEMP VIEW {table} AS {query.replace('{schema}', 'main.')}")
+    return db
+
+
+def connect_as_stored(
+    directory: Directory, factory: type[sqlite3.Connection] = sqlite3.Connection
+) -> sqlite3.Connection:
     uri = f"file:{quote(os.fsencode(directory.database))}?mode=ro"
-    db = sqlite3.connect(uri, uri=True, timeout=10, isolation_level=None)
+    db = sqlite3.connect(uri, uri=True, timeout=10, isolation_level=None, factory=factory)
     try:
         db.execute("PRAGMA schema_version")
     except sqlite3.Error as error:
@@ -49,7 +71,7 @@ def connect_readonly(directory: Directory) -> sqlite3.Connection:
         if os.path.exists(f"{directory.database}-wal"):
             remedy = "its WAL can be read only in a directory that can be written: copy the ledger to one"
             raise sqlite3.OperationalError(f"{error}; {remedy}") from None
-        db = sqlite3.connect(f"{uri}&immutable=1", uri=True, isolation_level=None)
+        db = sqlite3.connect(f"{uri}&immutable=1", uri=True, isolation_level=None, factory=factory)
     return db
 
 
