@@ -15,7 +15,7 @@ from msgspec import Raw
 
 from auditable_ledger.record import Value, encode
 
-from . import settings
+from . import card_numbers, settings
 from .context import current
 from .redaction import MOST_TRACKED, REDACTED, Redactor, merged, track
 from .signals import reraise_if_from_handler
@@ -31,7 +31,7 @@ _failures: dict[int, list[str]] = {}
 _FAILURES_KEPT = 256
 
 
-def _gather(node: Any, texts: list[str], plain_keys: set[str], room: int, depth: int) -> int:
+def _gather(node: Any, texts: list[str], redactor: Redactor, room: int, depth: int) -> int:
     """Add the strings in a dict or list to `texts`. Returns the room left for items, or -1 if it is not plain.
 
     Most values are small and plain JSON already, and need no walk. This is the hot path of an observed call.
@@ -39,20 +39,22 @@ def _gather(node: Any, texts: list[str], plain_keys: set[str], room: int, depth:
     room -= len(node)
     if room < 0 or not depth:
         return -1
-    is_dict = type(node) is dict
+    is_dict, plain_keys = type(node) is dict, redactor.plain_keys
+    if not is_dict and len(node) > 1 and redactor.secret_items(node):
+        return -1
     for item in node:
         if is_dict:
-            if type(item) is not str or item not in plain_keys:
+            if type(item) is not str or not (item in plain_keys or redactor.is_plain_key(item, node)):
                 return -1
             item = node[item]
         cls = type(item)
         if cls is str:
             texts.append(item)
         elif cls is dict or cls is list:
-            if (room := _gather(item, texts, plain_keys, room, depth - 1)) < 0:
+            if (room := _gather(item, texts, redactor, room, depth - 1)) < 0:
                 return -1
         elif cls is int:
-            if item.bit_length() > 63:
+            if (bits := item.bit_length()) > 43 and (bits > 63 or card_numbers.is_card(str(item))):
                 return -1
         elif not (cls is bool or item is None or (cls is float and item - item == 0)):
             return -1
@@ -60,7 +62,7 @@ def _gather(node: Any, texts: list[str], plain_keys: set[str], room: int, depth:
 
 
 def is_plain(value: Any) -> bool:
-    return _gather([value], [], settings.redactor.plain_keys, _PLAIN_ITEMS + 1, _PLAIN_DEPTH + 1) >= 0
+    return _gather([value], [], settings.redactor, _PLAIN_ITEMS + 1, _PLAIN_DEPTH + 1) >= 0
 
 
 def as_it_is(value: Any) -> Raw | None:
@@ -68,10 +70,7 @@ def as_it_is(value: Any) -> Raw | None:
     redactor = settings.redactor
     texts: list[str] = []
     try:
-        if (
-            _gather(value if type(value) is dict else [value], texts, redactor.plain_keys, _PLAIN_ITEMS, _PLAIN_DEPTH)
-            < 0
-        ):
+        if _gather(value if type(value) is dict else [value], texts, redactor, _PLAIN_ITEMS, _PLAIN_DEPTH) < 0:
             return None
         if texts:
             size = len(texts[0]) if len(texts) == 1 else sum(map(len, texts))

@@ -17,8 +17,8 @@ from typing import Any
 
 from auditable_ledger.record import Marks, encode
 
-from . import kinds
-from .redaction import REDACTED, Redactor, track
+from . import card_numbers, kinds
+from .redaction import REDACTED, Redactor, as_name, password_start, track
 from .signals import reraise_if_from_handler
 from .unavailable import Unavailable
 
@@ -35,6 +35,7 @@ _FREE_MARKS = 256
 _MARK_BYTES = 4 << 20  # each mark repeats its path, so a deep value's marks can far outweigh it
 SECRET_OVERHANG = 8192  # scrubbed beyond a cut, so that the cut cannot leave half a secret unrecognised
 INT64 = 1 << 63
+_NO_CARD = card_numbers.SMALLEST
 _SEQUENCES: dict[type, str | None] = {
     list: None,
     tuple: "tuple",
@@ -140,19 +141,19 @@ class Walk:
             return self.careful_mapping(value)
         plain, plain_keys, texts = value.copy(), self.redactor.plain_keys, self.texts
         for key, item in plain.items():
-            if type(key) is not str or not (key in plain_keys or self.redactor.is_plain_key(key)):
+            if type(key) is not str or not (key in plain_keys or self.redactor.is_plain_key(key, value)):
                 raise NeedsCare
             cls = type(item)
             if cls is str:
                 texts.append(item)
-            elif not (item is None or cls is bool or (cls is int and -INT64 <= item < INT64)):
+            elif not (item is None or cls is bool or (cls is int and -INT64 <= item < _NO_CARD)):
                 plain[key] = self.child(key, item)
         return plain
 
     def careful_mapping(self, value: dict[Any, Any]) -> Any:
-        pairs = list(value.items())
+        pairs, labelled = list(value.items()), self.redactor.labelled(value)
         if all(type(key) is str and self.is_storable_key(key) for key, _ in pairs):
-            return {key: self.field(key, key, item) for key, item in pairs}
+            return {key: self.field(key, key, item, key in labelled) for key, item in pairs}
         if all(type(key) is int and -INT64 <= key < INT64 for key, _ in pairs):
             plain = {str(key): self.child(str(key), item) for key, item in pairs}
             self.mark("int_keys")
@@ -160,7 +161,7 @@ class Walk:
         rows = []
         for index, (key, item) in enumerate(pairs):
             self.path.append(index)
-            rows.append([self.child(0, key), self.field(1, key, item)])
+            rows.append([self.child(0, key), self.field(1, key, item, type(key) is str and key in labelled)])
             self.path.pop()
         self.mark("pairs")
         return rows
@@ -172,20 +173,33 @@ class Walk:
             return True
         return self.redactor.scrub(key, [] if self.redactor.is_secret_name(key) else self.known) == key
 
-    def field(self, place: str | int, name: Any, value: Any) -> Any:
-        if type(name) is bytes:
-            name = name[-256:].decode("latin-1")
-        elif type(name) is not str:
-            name = str.__getitem__(name, slice(-256, None)) if issubclass(type(name), str) else ""
-        ordinary = name in self.redactor.plain_keys
-        if ordinary or value is None or type(value) is bool or not self.redactor.is_secret_name(name):
-            return self.child(place, value)
+    def field(self, place: str | int, key: Any, value: Any, labelled: bool = False) -> Any:
+        name = as_name(key)
+        if labelled or self.redactor.hides(name, value):
+            return self.hidden(place, value)
+        if self.redactor.is_auth(name):
+            if type(value) in (tuple, list) and len(value) == 2 and type(value[1]) in (str, bytes):
+                self.path.append(place)
+                plain = [self.child(0, value[0]), self.hidden(1, value[1])]
+                if type(value) is tuple:
+                    self.mark("tuple")
+                self.path.pop()
+                return plain
+            if type(value) is str and (start := password_start(value)) is not None:
+                return self.hidden(place, value, start)
+        return self.child(place, value)
+
+    def hidden(self, place: str | int, value: Any, start: int = 0) -> str:
+        """Redact a value, or a text from `start` on."""
+        kept = ""
         with contextlib.suppress(Exception):
-            self.track(value)
+            self.track(value[start:] if start else value)
+            if type(value) is str and start < 256:
+                kept = escaped(self.redactor.scrub(value[:start], self.known))
         self.path.append(place)
         self.mark("lost", "redacted")
         self.path.pop()
-        return REDACTED
+        return kept + REDACTED
 
     def track(self, secret: Any, depth: int = 0) -> None:
         cls = type(secret)
@@ -206,11 +220,16 @@ class Walk:
         whole = len(value) <= self.items
         plain = list(value if whole else itertools.islice(value, self.items // 2))
         self.items -= len(plain)
+        secrets = self.redactor.secret_items(plain, bool(self.path) and type(self.path[-1]) is int)
+        if secrets and not self.careful:
+            raise NeedsCare
         for index, item in enumerate(plain):
             cls = type(item)
             if cls is str and not self.careful:
                 self.texts.append(item)
-            elif self.known or not (cls is int and -INT64 <= item < INT64):
+            elif index in secrets:
+                plain[index] = self.hidden(index, item, secrets[index])
+            elif self.known or not (cls is int and -INT64 <= item < _NO_CARD):
                 plain[index] = self.child(index, item)
         return plain if whole else self.lost("cut", [*plain, CUT])
 
@@ -220,7 +239,7 @@ class Walk:
             return value
         room = max(self.characters, _NEVER_CUT)
         head = value[: room + SECRET_OVERHANG] if room > _NEVER_CUT or len(value) <= room else ""
-        clean = self.redactor.scrub(head, self.known)
+        clean = self.redactor.scrub(head, self.known, cards=not (head.isdigit() and self.is_at_an_id()))
         self.characters -= len(head)
         if len(value) > room:
             keep = max(len(clean) - SECRET_OVERHANG, 0) if len(value) > len(head) else room
@@ -232,10 +251,15 @@ class Walk:
             return escaped(value.replace("\\", "\\\\"))
         return value
 
+    def is_at_an_id(self) -> bool:
+        return card_numbers.names_an_id(next((step for step in reversed(self.path) if type(step) is str), ""))
+
     def number(self, value: int | float) -> Any:
         if isinstance(value, float):
             return value if math.isfinite(value) else self.as_text(value, "float", repr)
         if self.known and 10**8 <= value < 10**40 and str(value) in self.known:
+            return self.lost("redacted", REDACTED)
+        if _NO_CARD <= value < 10**19 and card_numbers.is_card(str(value)) and not self.is_at_an_id():
             return self.lost("redacted", REDACTED)
         if -INT64 <= value < INT64:
             return value

@@ -221,6 +221,7 @@ def test_exception_text(error, text):
         *("a", " ", ":", "eyJ", "eyJaaaaaaaaaaaaaaaa-", "eyJaaaaaaaaaaaaaaaa.", "hf_", "://a:", "Bearer ", "a:@"),
         *("-----BEGIN PRIVATE KEY-----", "-----END ", "token=[redacted", "token=[", 'token="\\', "cookie=a; b"),
         *("token ", "monkey:", "token: a ", "token=[redacted]", "cookie=none;a="),
+        *("--token ", "--token '", "curl -u ", " -a\n", "('a", "name: a ", "name: pwd value: [", "4242 ", "4", "-p'"),
     ],
 )
 def test_text_that_invites_backtracking_is_scrubbed(unit):

@@ -1,0 +1,161 @@
+"""Secrets that only their neighbours give away, and the ordinary data that looks most like them."""
+
+import dataclasses
+import json
+import pathlib
+import random
+import subprocess
+import types
+
+import pytest
+
+import auditable_sdk as audit
+from auditable_sdk.capture.codec import capture, describe
+from auditable_sdk.capture.redaction import Redactor
+from auditable_sdk.capture.walk import Walk
+from support import column
+
+X = "Zq81mmT0aa"
+VISA = "4242424242424242"
+
+
+@dataclasses.dataclass
+class Variable:
+    name: str
+    value: str
+
+
+def stored(value):
+    return json.loads(bytes(capture(value, []).json))
+
+
+COMMANDS = [
+    *(["mysql", "--password", X], ["tool", f"--token={X}"], ["tool", "--api-key", X], ["tool", "-password", X]),
+    *(["tool", "--db-pass", X], ["tool", "--client-secret", X], ["tool", "--auth", f"svc:{X}"]),
+    *(["curl", "-u", f"svc:{X}"], ["/usr/bin/curl", "-s", f"-usvc:{X}"], ["curl", "-sSu", f"svc:{X}"]),
+    *(["curl", "--user", f"svc:{X}"], ["curl", f"--proxy-user=svc:{X}"], ["http", "-a", f"svc:{X}"]),
+    *(["mysql", "-uroot", f"-p{X}"], ["sudo", "mysqldump", f"-p{X}"], ["sshpass", "-p", X, "ssh", "-p", "22"]),
+    *(["docker", "login", "-u", "ann", "-p", X], ["redis-cli", "-a", X], ["sqlcmd", "-U", "sa", "-P", X]),
+    *(["smbclient", "-U", f"ann%{X}"], ["openssl", "rsa", "-passin", f"pass:{X}"], ["keytool", "-storepass", X]),
+]
+SECRETS = [
+    *({name: ("svc", X)} for name in ("auth", "http_auth", "basicAuth")),
+    *({"auth": auth} for auth in (["svc", X], (b"svc", X.encode()), f"svc:{X}", f"Basic {X}", X, {"pass": X})),
+    *([("Accept", "*/*"), ("X-Api-Key", X)], [[b"authorization", X.encode()]], {("cookie", X)}, ("X-Api-Key", X)),
+    *({"name": "DB_PASSWORD", "value": X}, {"Value": X, "Key": "apiKey"}, {"NAME": "API Key", "VALUE": X}),
+    *({"ParameterKey": "DbPassword", "ParameterValue": X}, {"name": "X-Auth-Token", "values": [X]}),
+    *(Variable("DB_PASS", X), types.SimpleNamespace(key="token", value=X)),
+    *({name: X} for name in ("DB_PASS", "smtpPass", "pass", "pwd", "db_pw", "PGPASSWORD", "cvc", "CVV2", "passcode")),
+    *(f"DB_PASS={X} ./run", f"PGPASSWORD={X} psql", f'{{"pass": "{X}"}}', f"user: ann, pass: {X}", f"cvv2={X}"),
+    *(f"get(url, auth=('svc', '{X}'))", f"[(b'X-Api-Key', b'{X}')]", json.dumps({"auth": ["svc", X]})),
+    *(json.dumps({"name": "DB_PASSWORD", "value": X}, indent=indent) for indent in (None, 2)),
+    f"env:\n  - name: DB_PASSWORD\n    value: {X}\n",
+    *(f"tool --password 'a b {X}' -v", f'curl -u "svc:a {X}"', f"mysql -p'a {X}' shop", f"tool --password=a,{X}"),
+    *(f"curl https://a.invalid \\\n  -u svc:{X}", f'ssh db "mysql --password {X}"', f"cd a && curl -u svc:{X}; ls"),
+    *(f"curl -u svc:'{X}'", f"curl -H 'Accept: a; b' -u svc:{X}", f"tool --token\t{X}"),
+    *(f'mysql -e "select 1; select 2;" -p{X}', ["sqlcmd", "-Q", "select 1;", "-P", X]),
+    *([pathlib.Path("/bin/curl"), "-m", 5, "-u", f"svc:{X}"], ["sh", "-c", f"tool --token {X}"]),
+    *COMMANDS,
+    *(tuple(word.encode() for word in words) for words in COMMANDS[:2]),
+    *(write(words) for words in COMMANDS for write in (" ".join, repr, json.dumps)),
+    *(json.dumps(json.dumps(words)) for words in COMMANDS),
+]
+
+
+@pytest.mark.parametrize("value", SECRETS, ids=lambda value: str(value)[:40])
+def test_secret_is_redacted(value):
+    for _ in range(2):  # the first time teaches the quickest path these keys
+        text = json.dumps(stored({"given": value}))
+        assert X not in text and "WnE4MW1t" not in text and "[redacted]" in text  # the second is its base64
+    assert "lost" in [mark[1] for mark in capture({"given": value}, []).marks]
+
+
+@pytest.mark.parametrize("value", [{"auth": ("svc", X)}, [("X-Api-Key", X)], Variable("DB_PASS", X), *COMMANDS[:9]])
+def test_echo_of_such_a_secret_is_masked(value):
+    assert stored({"said": f"refused {X}", "given": value})["said"] == "refused [redacted]"
+
+
+def test_only_the_secret_is_taken():
+    assert stored({"auth": ("svc", X), "argv": ["curl", "-u", f"svc:{X}", "https://a.invalid"]}) == {
+        "auth": ["svc", "[redacted]"],
+        "argv": ["curl", "-u", "svc:[redacted]", "https://a.invalid"],
+    }
+    assert stored(f"sshpass -p {X} ssh -p 22 db; ls") == "sshpass -p [redacted] ssh -p 22 db; ls"
+    assert stored(f"pay with {VISA}, please") == "pay with [redacted], please"
+    assert describe(subprocess.CalledProcessError(1, ["mysql", "--password", X, "shop"]), []) == (
+        "CalledProcessError: Command '['mysql', '--password', '[redacted]', 'shop']' returned non-zero exit status 1."
+    )
+
+
+CARDS = [
+    *(VISA, "5555555555554444", "2223003122003222", "378282246310005", "6011111111111117", "3566002020360505"),
+    *("36227206271667", "6200000000000005", "6205500000000000004", "4242 4242 4242 4242", "4242-4242-4242-4242"),
+    *("3782 822463 10005", "3782-822463-10005", "6205 5000 0000 0000 004"),
+]
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_card_number_is_redacted_wherever_it_stands(card):
+    assert stored({"number": card, "card_id": card, "all": [card]}) == {
+        "number": "[redacted]",
+        "card_id": "[redacted]",
+        "all": ["[redacted]"],
+    }
+    for text in "My card is {}.", "{} 12/29", "Visa:{}", "/cards/{}/charge", '{{"n": {}}}', "in 2029 {}", "card-{}":
+        assert stored(text.format(card)) == text.format("[redacted]")
+    if card.isdigit():
+        assert stored({"number": int(card), "all": [int(card)]}) == {"number": "[redacted]", "all": ["[redacted]"]}
+
+
+ORDINARY = [
+    {"pass_count": 3, "passenger": "Ann", "bypass": "a", "compass": "N", "boarding_pass": "AB123", "passport": "X1"},
+    *({"pass": 12, "fail": 1}, {"pass": True}, {"first_pass": "done"}, "--- PASS: TestRefund", "pass=12 fail=1"),
+    *({"auth": "oauth2"}, {"auth": None}, {"auth": "https://login.invalid/a"}, {"author": ["Ann", "Lee"]}),
+    *({"name": "Ann", "value": "5"}, {"name": "chocolate cookie", "value": "3.50"}, {"key": "token", "value": 5}),
+    *({"name": "max_tokens", "value": "9"}, ["password", "email"], [["token", 5]], [["Accept", "text/html"]]),
+    *("mkdir -p dir", "sort -u file", "docker run -u 1000:1000 -p 80:80 mysql", "ssh -p 22 db", "mysql -p shop"),
+    *("git push -u origin a:b", "curl -u ann https://a.invalid", "curl -s a.invalid | sort -u a:b", "date -u +%H:%M"),
+    *("docker login --password-stdin a.invalid", "psql --no-password shop", "tool --max-tokens 5 --token-file a"),
+    *("tool --token $TOKEN", "Use the --password flag.", "tool --password --verbose", "docker run mongo -p 1:1"),
+    *("mongo shop; mkdir -p dir", "curl a.invalid; docker run -u ann:staff a", "tool --token $TOKEN; ls"),
+    *(["mkdir", "-p", "dir"], ["sort", "-u", "file"], ["docker", "run", "--user", "root:root"], ["tool", "--token"]),
+    *("4242424242424241", "1767013315000003", "20261229130155", "1234567890123456785", "4006381333931"),
+    *("7123456789012345671", "424242424242424242", f"0.{VISA}", f"ch_{VISA}", f"a{VISA}", f"{VISA}00"),
+    *({"order_id": VISA}, {"orderId": int(VISA)}, {"ids": [VISA]}, {"tracking_number": VISA}, f"order #{VISA}"),
+    *(f'{{"id": {VISA}}}', f"order/{VISA}", f"ORD-{VISA}", "GB00 4242 4242 4242 4242 00"),
+    "00000000-4242-4242-4242-424242424242",
+]
+
+
+@pytest.mark.parametrize("value", ORDINARY, ids=lambda value: str(value)[:40])
+def test_lookalike_is_left_alone(value):
+    assert stored({"given": value}) == {"given": value}
+
+
+def test_kept_name_is_kept_in_every_form(ledger):
+    value = {"pairs": [["page_token", X]], "env": {"name": "page_token", "value": X}, "argv": ["--page-token", X]}
+    audit.configure(keep_fields=["page_token"])
+    audit.tool(lambda: value)()
+    assert json.loads(column("select result from steps")[0]) == value
+
+
+class Thorough(Redactor):
+    def suspects(self, texts):
+        return True
+
+
+def test_quick_paths_agree_with_the_careful_walk():
+    draw = random.Random(15)
+    texts = [value for value in (*SECRETS, *ORDINARY, *CARDS) if type(value) is str]
+    edges = ["", "", " ", "\n", "\x1c", "\xa0", "a", "1", "-", ",", "\\", "'", '"', "`", "é", "| "]
+    for _ in range(3000):
+        text = draw.choice(texts)
+        place = draw.randrange(len(text) + 1)
+        text = draw.choice(edges) + text[:place] + draw.choice(edges) + text[place:] + draw.choice(edges)
+        other = draw.choice([draw.choice(edges), draw.choice(SECRETS), draw.choice(ORDINARY)])
+        value, known = {"a": draw.choice([[other, text], [text], {"name": other, "value": text}])}, []
+        for _ in range(4):
+            walk = Walk(Thorough(), known, True)
+            plain = walk.value(value)
+        quick = capture(value, [])
+        assert (json.loads(bytes(quick.json)), quick.marks) == (plain, walk.marks)
