@@ -15,6 +15,7 @@ from typing import Any
 
 from auditable_ledger import clock as _clock
 from auditable_ledger.address import JOIN_VARIABLE, STORE_VARIABLE
+from auditable_ledger.directory import EXPECT_VARIABLE
 from auditable_ledger.keys import KEY_VARIABLES
 
 from .capture import settings, sources
@@ -63,7 +64,8 @@ def throwaway_ledger(
 
     The ledger is deleted at the end, unless you name its `dir`. Gates and sources
     defined by functions that ran in the block are forgotten; those of modules are kept.
-    `store` puts it in a PostgreSQL database, which you make and drop. `AUDITABLE_STORE` is never used.
+    `store` puts it in a PostgreSQL database, which you make and drop. `AUDITABLE_STORE` is never used,
+    and neither is `AUDITABLE_EXPECT`.
     """
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="auditable-")))
@@ -72,6 +74,9 @@ def throwaway_ledger(
         variables = {"AUDITABLE_DIR": str(path), "AUDITABLE_MODE": mode, _clock.OFFSET_VARIABLE: str(offset)}
         # A test must never sign with the real ledger's key, or write to the real fleet.
         variables |= dict.fromkeys([*KEY_VARIABLES, JOIN_VARIABLE], "") | {STORE_VARIABLE: store}
+        variables |= {settings.THROWAWAY_VARIABLE: str(path), EXPECT_VARIABLE: ""}
+        with contextlib.suppress(OSError):  # gates will say why
+            path.parent.mkdir(parents=True, exist_ok=True)
         stack.enter_context(_environment(variables))
         stack.callback(settings.apply, settings.pinned())
         settings.apply(dataclasses.replace(settings.pinned(), throwaway=False))

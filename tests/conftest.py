@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import runpy
@@ -15,7 +16,9 @@ from auditable_sdk.testing import throwaway_ledger
 pytest_plugins = ["pytester"]
 
 os.environ.update(
+    AUDITABLE_DIR=".auditable",  # in a scratch folder. By default, the tests' ledger would be in the repository
     AUDITABLE_STORE="",
+    AUDITABLE_EXPECT="",
     LANGSMITH_TRACING="false",
     LANGCHAIN_TRACING_V2="false",
     OTEL_SDK_DISABLED="true",
@@ -71,11 +74,20 @@ def end_survivors():
             pass
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _out_of_the_repository(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("session")):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _tidy(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    stray = support.ROOT / ".auditable"
+    was_there = os.path.lexists(stray)
     yield
     end_survivors()
+    assert was_there or not os.path.lexists(stray), "the test started a ledger in the repository"
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,10 @@
 """Process-wide settings, and the ledger client that they select."""
 
+import contextlib
 import dataclasses
 import os
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +15,19 @@ from auditable_ledger.directory import Directory
 from auditable_ledger.errors import Unavailable
 from auditable_ledger.fleet_directory import located
 
+from . import projects
 from .durations import Duration, seconds
 from .redaction import Redactor
+
+# The directory of a test's ledger, which the test's child processes share.
+THROWAWAY_VARIABLE = "AUDITABLE_THROWAWAY"
 
 
 @dataclass(frozen=True)
 class Settings:
     dir: str | None = None
     store: str | None = dataclasses.field(default=None, repr=False)
+    expect: str | None = None
     mode: str | None = None
     timeout: float = 10
     idle_timeout: float = 30
@@ -28,11 +35,15 @@ class Settings:
     redact_patterns: tuple[re.Pattern[str], ...] = ()
     keep_fields: tuple[str, ...] = ()
     throwaway: bool = False
+    # Nobody named `dir`: it is where the project's ledger was found.
+    found: bool = False
 
 
 current = Settings()
 redactor = Redactor()
 _client: dict[str, Client] = {}  # at most one; `setdefault` settles a race between threads without a lock
+_gates: set[projects.Code] = set()
+_tools: set[projects.Code] = set()
 
 
 def client() -> Client:
@@ -40,14 +51,55 @@ def client() -> Client:
     try:
         return _client["only"]
     except KeyError:
-        store = os.environ.get(STORE_VARIABLE) if current.store is None else current.store
-        try:
-            directory = located(current.dir or os.environ.get("AUDITABLE_DIR") or ".auditable", store)
-        except FileNotFoundError:
-            raise Unavailable("the working directory no longer exists. Set AUDITABLE_DIR to a full path.") from None
-        mode = current.mode or os.environ.get("AUDITABLE_MODE", "").strip().lower() or "sidecar"
-        made = Client(directory, mode=mode, timeout=current.timeout, idle_timeout=current.idle_timeout)
-        return _client.setdefault("only", made)
+        return _client.setdefault("only", _new_client())
+
+
+def _new_client() -> Client:
+    global current
+    if not (path := current.dir or os.environ.get("AUDITABLE_DIR")):
+        path = str(projects.locate(_gates or _tools))
+        current = dataclasses.replace(current, dir=path, found=True)
+    is_found, is_throwaway = current.found, path == os.environ.get(THROWAWAY_VARIABLE)
+    store = os.environ.get(STORE_VARIABLE) if current.store is None else current.store
+    try:
+        directory = located(path, store, "" if is_throwaway else current.expect)
+    except FileNotFoundError:
+        raise Unavailable(projects.NO_WORKING_DIRECTORY) from None
+    mode = current.mode or os.environ.get("AUDITABLE_MODE", "").strip().lower() or "sidecar"
+    made = Client(directory, mode=mode, timeout=current.timeout, idle_timeout=current.idle_timeout)
+    confirmed: set[projects.Code] | None = None
+
+    def announce() -> None:
+        if not is_throwaway and sys.stderr:
+            with contextlib.suppress(OSError, ValueError):
+                print(f"auditable: started a new ledger in {directory.shown}", file=sys.stderr, flush=True)
+
+    def on_create() -> None:
+        if is_found:
+            projects.mark(directory)
+        if not directory.store:
+            announce()
+
+    def confirm() -> None:
+        nonlocal confirmed
+        if confirmed != _gates:
+            gates = set(_gates)
+            projects.confirm(directory, gates or _tools, link=bool(gates))
+            confirmed = gates
+
+    directory.on_create, made.on_founding = on_create, announce
+    if is_found:
+        made.confirm = confirm
+    return made
+
+
+def decorated(code: projects.Code, *, is_gate: bool) -> None:
+    """The first gate, or else the first tool, overrules a ledger that was found with less to go by."""
+    is_first = not _gates and (is_gate or not _tools)
+    (_gates if is_gate else _tools).add(code)
+    if is_first and current.found:
+        with contextlib.suppress(Unavailable):
+            apply(dataclasses.replace(pinned(), dir=str(projects.locate(_gates or _tools))))
 
 
 def pinned() -> Settings:
@@ -62,7 +114,8 @@ def apply(settings: Settings) -> None:
     global current, redactor
     old, current = pinned(), settings
     redactor = Redactor(settings.redact_fields, settings.redact_patterns, settings.keep_fields)
-    if any(getattr(old, name) != getattr(settings, name) for name in ("dir", "store", "mode", "idle_timeout")):
+    chosen_by = "dir", "found", "store", "expect", "mode", "idle_timeout"
+    if any(getattr(old, name) != getattr(settings, name) for name in chosen_by):
         if previous := _client.pop("only", None):
             previous.close()
     elif _client:
@@ -73,6 +126,7 @@ def configure(
     *,
     dir: str | os.PathLike[str] | None = None,
     store: str | None = None,
+    expect: str | None = None,
     mode: str | None = None,
     timeout: Duration | None = None,
     idle_timeout: Duration | None = None,
@@ -84,6 +138,7 @@ def configure(
 
     dir: where the ledger lives. Overrides `AUDITABLE_DIR`.
     store: a fleet's "postgresql://..." address, or "sqlite". Overrides `AUDITABLE_STORE`.
+    expect: a verifier key of the only ledger that gates may use, or "" for any. Overrides `AUDITABLE_EXPECT`.
     mode: "sidecar" or "embedded". Overrides `AUDITABLE_MODE`.
     timeout: how long a gate or `flush` waits for a silent ledger (10 s).
     idle_timeout: how long a sidecar started from here outlives its last work (30 s).
@@ -113,11 +168,22 @@ def configure(
         if (address := address_of(store)) and not address.is_valid:
             raise ValueError('store is not an address. Give "postgresql://USER:PASSWORD@HOST/DATABASE", or "sqlite".')
         changes["store"] = address.url if address else ""
+    if expect is not None:
+        changes["expect"] = expect and _verifier_key(expect)
     if dir is not None:
-        changes["dir"] = str(Directory(dir))
+        changes |= {"dir": str(Directory(dir)), "found": False}
     if current.throwaway:  # the code under test must not lead a test to the real ledger
-        changes = {name: value for name, value in changes.items() if name not in ("dir", "store", "mode")}
+        changes = {name: value for name, value in changes.items() if name not in ("dir", "store", "expect", "mode")}
     apply(dataclasses.replace(pinned(), **changes))
+
+
+def _verifier_key(text: str) -> str:
+    from auditable_ledger.checkpoint import BadNote, VerifierKey  # cryptography is slow to import
+
+    try:
+        return str(VerifierKey.parse(str(text)))
+    except BadNote as error:
+        raise ValueError(f"expect is not usable: {error}. `auditable key` prints one.") from None
 
 
 def _compiled(pattern: str | re.Pattern[str]) -> re.Pattern[str]:

@@ -2,17 +2,18 @@
 
 import copy
 import functools
-import gc
 import inspect
 import pickle
 import sys
 from collections.abc import Callable
-from types import FrameType
-from typing import Any, Literal, cast
+from types import CellType, FrameType
+from typing import Any, Literal, NoReturn, cast
 
 import wrapt
 
-from .injected import candidates, without_injected
+from . import projects, settings
+from .bypass import refuse_if_bypassed
+from .injected import candidates, is_injected
 from .sameness import closure_of, same_closure
 
 Shape = Literal["function", "coroutine", "generator", "async_generator"]
@@ -20,7 +21,26 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 
+class _Unpicklable:
+    def __init__(self, wrapper: Any) -> None:
+        self._name = getattr(wrapper, "__qualname__", None) or repr(wrapper.__wrapped__)
+
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError(
+            f"{self._name} cannot be pickled by value, since it would arrive without its @gate, @tool or @source. "
+            "Use a def at the top of a module that the other process can import, or in a class there, "
+            "with the decorator above it."
+        )
+
+
+def _closure(wrapper: Any) -> tuple[CellType, ...]:
+    """cloudpickle takes a wrapper for its function, and would copy the bare parts. The last cell stops it."""
+    return (*(wrapper.__wrapped__.__closure__ or ()), CellType(_Unpicklable(wrapper)))
+
+
 class _Bound(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    __closure__ = property(_closure)
+
     def __copy__(self) -> Any:
         return self
 
@@ -30,7 +50,13 @@ class _Bound(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
         return self._self_parent.__get__(copy.deepcopy(self._self_instance, memo), self._self_owner)
 
     def __reduce_ex__(self, protocol: object) -> Any:
-        return getattr, (self._self_owner if self._self_instance is None else self._self_instance, self.__name__)
+        holder = self._self_owner if self._self_instance is None else self._self_instance
+        # After `pay = gate(...)(_pay)` in a class, its `__name__` leads to the bare method.
+        for name in self.__name__, *dir(self._self_owner):
+            found = inspect.getattr_static(self._self_owner, name, None)
+            if (found.__func__ if type(found) in (classmethod, staticmethod) else found) is self._self_parent:
+                return getattr, (holder, name)
+        return _Unpicklable(self).__reduce__()
 
     @property
     def __func__(self) -> Any:
@@ -43,6 +69,7 @@ class Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
     """Copies and pickles by reference, as a function does. wrapt's own refuses both."""
 
     __bound_function_wrapper__ = _Bound
+    __closure__ = property(_closure)
 
     def __copy__(self) -> Any:
         return self
@@ -56,9 +83,10 @@ class Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
         for name, item in list(getattr(module, "__dict__", {}).items()):
             if item is self:
                 return name
-        if not inspect.isfunction(self):
-            raise pickle.PicklingError(f"{self.__wrapped__!r} is decorated, and has no name to be found by. Use a def.")
-        return self.__qualname__
+        name = getattr(self, "__qualname__", "")
+        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is not self:
+            _Unpicklable(self).__reduce__()
+        return name
 
 
 def declaration_of(function: Any) -> Any:
@@ -79,7 +107,7 @@ class Target:
 
     def __init__(self, wrapped: Any, decorator: str) -> None:
         function = wrapped.__func__ if isinstance(wrapped, classmethod | staticmethod) else wrapped
-        _refuse_if_bypassed(function, decorator)
+        refuse_if_bypassed(wrapped, function, decorator)
         self.function: Callable[..., Any] = function
         self.inner = function
         while isinstance(self.inner, functools.partial):
@@ -87,8 +115,10 @@ class Target:
         self.qualname: str = getattr(self.inner, "__qualname__", type(self.inner).__qualname__)
         self.name = self.qualname.rpartition(".")[2]
         self.shape = _shape(function)
+        names = getattr(inspect.unwrap(self.inner), "__globals__", {})
+        settings.decorated(projects.code_of(names), is_gate=decorator == "gate")
         # Which import of its module defined the function. A reload replaces the spec.
-        self._spec = getattr(inspect.unwrap(self.inner), "__globals__", {}).get("__spec__")
+        self._spec = names.get("__spec__")
         self.closure = closure_of(self.inner)
         top = _module_frame()
         self.made_at_import = bool(top and top.f_back and "importlib" in top.f_back.f_code.co_filename)
@@ -110,11 +140,22 @@ class Target:
         self._bound = _Binder(parameters[1:]) if self._whole.positional else self._whole
         self.signature = (self._bound if self.is_method else self._whole).signature
         self.parameters = list(self.signature.parameters)
-        self.injectable = candidates(parameters)
+        self.injectable = candidates(parameters, names)
+        self._annotated = {name for name, settled in self.injectable.items() if settled}
+        self._variadic = [p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
     def own(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments without those that a framework injected."""
-        return without_injected(arguments, self.injectable) if self.injectable else arguments
+        """The arguments without those that a host injected."""
+        own = arguments
+        for name, value in arguments.items():
+            if name in self._annotated or is_injected(value):
+                own = {key: item for key, item in own.items() if key != name}
+        for name in self._variadic:
+            if type(rest := own.get(name)) is dict:
+                own = own | {name: {key: item for key, item in rest.items() if not is_injected(item)}}
+            elif type(rest) is tuple:
+                own = own | {name: tuple(item for item in rest if not is_injected(item))}
+        return own
 
     def arguments(self, instance: Any, args: Args, kwargs: Kwargs, *, strict: bool = False) -> dict[str, Any]:
         """Arguments by parameter name, with defaults and without `self`.
@@ -228,35 +269,3 @@ def _shape(function: Any) -> Shape:
         if inspect.isgeneratorfunction(candidate):
             return "generator"
     return "function"
-
-
-def _refuse_if_bypassed(function: Any, decorator: str) -> None:
-    plain = inspect.isroutine(function) or isinstance(function, functools.partial)
-    is_tool_object = not plain and any(
-        inspect.getattr_static(function, name, None) is not None
-        for name in ("invoke", "_run", "on_invoke_tool", "args_schema", "acall")
-    )
-    if is_tool_object or _is_registered_with_mcp(function):
-        raise TypeError(
-            f"@{decorator} is above a framework's tool decorator, so the framework would call the function "
-            f"without it. Put @{decorator} directly above the def, beneath the framework's."
-        )
-    if not callable(function) or isinstance(function, type):
-        raise TypeError(f"@{decorator} goes on a function or a method, not on {type(function).__name__!r}.")
-
-
-def _is_registered_with_mcp(function: Any) -> bool:
-    """An MCP server's decorator keeps the function and returns it unmarked. Only its referrers can tell."""
-    if "mcp.server" not in sys.modules or not inspect.isfunction(function):
-        return False
-    if not _is_held_as_a_tool(function):
-        return False
-    gc.collect()  # the server may be one that an earlier test has discarded
-    return _is_held_as_a_tool(function)
-
-
-def _is_held_as_a_tool(function: Any) -> bool:
-    return any(
-        type(holder) is dict and holder.get("fn") is function and "description" in holder
-        for holder in gc.get_referrers(function)
-    )

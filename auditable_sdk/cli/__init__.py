@@ -13,7 +13,7 @@ from .common import Commands
 @click.option(
     "--dir",
     type=click.Path(file_okay=False),
-    help="The ledger's directory. Default: AUDITABLE_DIR, or else .auditable.",
+    help="The ledger's directory. Default: AUDITABLE_DIR, or else .auditable at the project's root.",
 )
 @click.version_option(package_name="auditable-sdk")
 def main(dir: str | None) -> None:

@@ -16,9 +16,9 @@ import click
 
 from auditable_ledger import clock
 from auditable_ledger.client import Client
-from auditable_ledger.errors import LedgerError, QueryError
+from auditable_ledger.errors import LedgerError, QueryError, Unavailable
 
-from ..capture import settings
+from ..capture import projects, settings
 from ..capture.codec import describe
 from ..capture.durations import seconds
 from ..extras import MissingExtra
@@ -50,6 +50,13 @@ class Commands(click.Group):
 
 def existing_ledger() -> Client:
     client = settings.client()
+    try:
+        client.directory.require_same()
+        client.directory.require_expected()
+        if client.directory.holds_ledger():
+            client.confirm()
+    except Unavailable as error:
+        raise LedgerUnavailable(str(error)) from None
     if not client.directory.holds_ledger():
         if client.directory.store:
             raise BadInput(f"there is no ledger in {output.text(client.directory.shown)}. Check AUDITABLE_STORE.")
@@ -57,7 +64,7 @@ def existing_ledger() -> Client:
             os.listdir(client.directory.path)  # raises if the truth is that we may not look
         raise BadInput(
             f"there is no ledger in {output.text(client.directory)}. "
-            "Run this where the agent ran, or name the directory with --dir or AUDITABLE_DIR."
+            "Run this in the agent's project, or name the directory with --dir or AUDITABLE_DIR."
         )
     return client
 
@@ -68,13 +75,14 @@ def import_modules(names: Iterable[str]) -> list[ModuleType]:
 
 
 def _import(name: str) -> ModuleType:
-    """Import the user's code by dotted name, from the working directory too, or by the path of its file."""
+    """Import the user's code by dotted name, from here or the project's root too, or by the path of its file."""
     is_file = name.endswith(".py")
     if is_file and not Path(name).is_file():
         raise BadInput(f"there is no file {output.text(name)}.")
     sys.path.insert(0, str(Path(name).absolute().parent) if is_file else os.getcwd())
     try:
         if not is_file:
+            sys.path.append(str(projects.root()))
             return importlib.import_module(name)
         stem = Path(name).stem
         if (loaded := sys.modules.get(stem)) and os.path.realpath(name) == os.path.realpath(loaded.__file__ or ""):

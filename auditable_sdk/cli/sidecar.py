@@ -160,13 +160,18 @@ def restore(backup: str) -> None:
     from auditable_ledger.backup import restore
 
     client, aside = settings.client(), None
+    # What is expected is the backup, since the ledger itself may be gone.
+    source = Directory(backup)
+    source.expect, client.directory.expect = client.directory.expect, None
+    source.require_expected()
+    client.directory.on_create = lambda: None
     try:
         if isinstance(client.directory, FleetDirectory):
             from auditable_ledger.fleet import restoring
 
-            verified = restoring.restore(Directory(backup), client.directory)
+            verified = restoring.restore(source, client.directory)
         else:
-            verified, aside = restore(Directory(backup), client.directory, client.stop)
+            verified, aside = restore(source, client.directory, client.stop)
     except ValueError as error:
         raise BadInput(output.text(error)) from None
     output.echo(f"Restored {verified.records} records to {output.text(client.directory.shown)}.")

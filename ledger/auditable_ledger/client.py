@@ -12,6 +12,7 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
@@ -55,6 +56,11 @@ class Client:
         self._next_probe = self._next_join = 0.0
         self._unconfirmed = False
         self._warned = False
+        # Asked before each request but a flush. It raises Unavailable if this may be the wrong ledger.
+        self.confirm: Callable[[], None] = lambda: None
+        # Called once it is known that this process has founded a fleet's ledger.
+        self.on_founding: Callable[[], None] = lambda: None
+        self._may_found = bool(self._store)
         _clients.add(self)
 
     def observe(self, entry: Entry, tag: int = UNTAGGED) -> None:
@@ -85,6 +91,9 @@ class Client:
         if self._mode not in MODES:
             raise Unavailable(f"AUDITABLE_MODE is {self._mode!r}. Set it to sidecar or embedded.")
         self.directory.require_usable()
+        self.directory.require_same()
+        if not self._store:
+            self.directory.require_expected()
         with _no_fork:
             return self._embedded.start() if self._embedded else launch.spawn(self.directory, self._idle_timeout)
 
@@ -102,6 +111,7 @@ class Client:
     def spool_durably(self, entry: Entry) -> None:
         self._unconfirmed = True
         try:
+            self.directory.require_same()
             self._spool.check()
             self._spool.append(entry, URGENT)
             self._spool.sync()
@@ -111,6 +121,7 @@ class Client:
     def flush(self) -> None:
         """Wait until all that any process has spooled, alive or dead, is on disk."""
         self._require_spooled()
+        self.directory.require_same()
         if self.directory.holds_ledger():
             self.ask(protocol.Flush(), type(None))
 
@@ -118,6 +129,7 @@ class Client:
         """Flush before a read, but start no writer for a ledger that has nothing waiting."""
         self._require_spooled()
         directory = self.directory
+        directory.require_same()
         # With no key, it is an auditor's copy, or the key is in the environment of other processes.
         can_start = not directory.checkpoint.exists() or has_signing_key(directory) or directory.store
         unborn = not directory.checkpoint.exists() and launch.is_starting(directory)
@@ -127,13 +139,16 @@ class Client:
                 self.ask(protocol.Flush(), type(None))
 
     def _require_spooled(self) -> None:
-        if error := self._spool.check():
+        if isinstance(error := self._spool.check(), Unavailable):
+            raise Unavailable(str(error))
+        if error:
             raise Unavailable(f"{self.directory} cannot be written: {error}. Check its disk and permissions.")
 
     def digest_key(self) -> DigestKey:
         """A fleet's comes from its database, so a new host must join first. That is tried once a minute."""
         directory = self.directory
         directory.create()
+        directory.require_same()
         if self._store and not directory.digest_key.exists() and time.monotonic() >= self._next_join:
             try:
                 self.ask(protocol.Quarantines(), msgspec.Raw)
@@ -207,6 +222,7 @@ class Client:
         """Raises Unavailable after `timeout` seconds in which the writer gave no sign of progress."""
         if self._store:  # a sidecar of an older release would take the request for its SQLite ledger
             self.directory.require_usable()
+        self._require_right_ledger(ask)
         timeout = self.timeout if timeout is None else timeout
         deadline = time.monotonic() + timeout
         request = self._request(ask, deadline)
@@ -219,7 +235,7 @@ class Client:
                 if connection is not None:
                     reply = self._exchange(connection, request, left, timeout)
                     self._keep(connection)
-                    return _decoded(reply, answer)
+                    return self._answered(reply, answer)
                 # An embedded writer also stops, on purpose, at every fork.
                 starts += self._start() and not (self._embedded and self._embedded.failure is None)
                 if starts > _STARTS:
@@ -235,6 +251,24 @@ class Client:
             pause = min(pause * 1.5, 0.02)
             left = deadline - time.monotonic()
         raise Unavailable(problem or f"no ledger process came up in {timeout:g} s. See {self.directory.log}.")
+
+    def _require_right_ledger(self, ask: protocol.Operation) -> None:
+        try:
+            self.directory.require_same()
+            self.directory.require_expected()
+            if not isinstance(ask, protocol.Flush):
+                self.confirm()
+        except OSError as error:
+            raise Unavailable(self._unreachable(error, self.timeout)) from None
+
+    def _answered(self, reply: protocol.Reply, answer: type[T]) -> T:
+        found = _decoded(reply, answer)
+        if self._may_found:
+            self._may_found = False
+            with contextlib.suppress(OSError):
+                self.directory.unannounced.unlink()
+                self.on_founding()
+        return found
 
     def _unreachable(self, error: OSError, timeout: float) -> str:
         if isinstance(error, TimeoutError):
@@ -293,7 +327,7 @@ class Client:
 
     def close(self) -> None:
         """Hand over what was observed, and let go of every file. The client can be used again."""
-        self._spool.close()
+        is_empty = self._spool.close()
         if self._unconfirmed and self.directory.segments():
             self.wake()
             if self._embedded:
@@ -305,6 +339,8 @@ class Client:
             self._embedded.stop()
         while self._idle:
             self._idle.pop().close()
+        if is_empty:  # else they would start a new ledger at the next try
+            self.directory.forget()
 
     def _before_fork(self) -> None:
         # A child must not inherit an open SQLite connection. The next record starts the thread again.

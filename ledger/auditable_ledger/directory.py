@@ -9,6 +9,7 @@ import contextlib
 import os
 import stat
 import time
+from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path
 
@@ -16,11 +17,14 @@ from .address import STORE_VARIABLE, Address
 from .errors import Unavailable
 
 SPOOL_SUFFIX = ".v1"
+EXPECT_VARIABLE = "AUDITABLE_EXPECT"
 
 
 class Directory:
     # Where the tables are, if not in `database`: see `fleet_directory.py`.
     store: Address | None = None
+    # A verifier key of the only ledger that may be used here.
+    expect: str | None = None
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.expanduser(path)).absolute()
@@ -47,6 +51,12 @@ class Directory:
         self.unborn = self.path / "is-new"
         self.erasing = self.path / "is-erasing"
         self.backup_mark = self.path / "is-backup"
+        self.unannounced = self.path / "is-unannounced"
+        # Called in the one process that makes the directory.
+        self.on_create: Callable[[], None] = lambda: None
+        # What this process has seen here. While the directory is held open, no other can be given its inode.
+        self._held: tuple[int, os.stat_result] | None = None
+        self._secret: bytes | None = None
 
     def __str__(self) -> str:
         return str(self.path)
@@ -64,6 +74,62 @@ class Directory:
         """A second ledger beside the first would know none of its keys."""
         if os.path.exists(self.host):
             raise Unavailable(f"{self} belongs to a fleet. Set {STORE_VARIABLE}, or use another directory.")
+
+    def require_same(self) -> None:
+        """Raise unless the ledger is the one that this process first found here. A copy of it is another."""
+        try:
+            found = os.stat(self.path)
+        except OSError as error:
+            if self._held and isinstance(error, FileNotFoundError):
+                raise self._changed("was deleted or moved") from None
+            return
+        if self._held is None:
+            if not os.path.isdir(self.spool):
+                return
+            with contextlib.suppress(PermissionError):
+                self._held = os.open(self.path, os.O_RDONLY), found
+        elif not os.path.samestat(found, self._held[1]):
+            raise self._changed("was replaced")
+        with contextlib.suppress(PermissionError):
+            secret = _first_line(self.digest_key)
+            if self._secret and secret != self._secret:
+                raise self._changed("was replaced" if secret else f"lost its digest key, {self.digest_key.name},")
+            self._secret = secret
+
+    def _changed(self, how: str) -> Unavailable:
+        return Unavailable(
+            f"the ledger in {self} {how} while this process was using it, so spent keys could be used again. "
+            "Put it back, or restart the process to accept what is there now."
+        )
+
+    def forget(self) -> None:
+        """Take whatever ledger is next found here for the right one."""
+        held, self._held, self._secret = self._held, None, None
+        with contextlib.suppress(OSError):
+            if held and os.path.samestat(os.fstat(held[0]), held[1]):
+                os.close(held[0])
+
+    def require_expected(self) -> None:
+        """Every key of a ledger, rotated or a host's, has one name, with which its checkpoints begin."""
+        if not self.expect:
+            return
+        from .checkpoint import BadNote, VerifierKey  # cryptography is slow to import
+
+        try:
+            wanted = VerifierKey.parse(self.expect).name
+        except BadNote as error:
+            raise Unavailable(f"{EXPECT_VARIABLE} is not usable: {error}. `auditable key` prints one.") from None
+        found = self.origin()
+        # A database without its checkpoint is left to the writer, which refuses it until it is recovered.
+        if found != wanted and (found or self.store or not os.path.exists(self.database)):
+            raise Unavailable(
+                f"{EXPECT_VARIABLE} names the ledger {wanted}, but {self.shown} holds {found or 'none'}. "
+                f"Mount or restore that ledger, or check {STORE_VARIABLE if self.store else 'AUDITABLE_DIR'}."
+            )
+
+    def origin(self) -> str | None:
+        """The name of the ledger's keys, once it has signed anything."""
+        return _first_line(self.checkpoint).decode(errors="replace") or None
 
     def holds_ledger(self) -> bool:
         """True also for one whose first records are still on their way."""
@@ -91,9 +157,21 @@ class Directory:
         return 0o600 | group if shared else 0o600
 
     def create(self) -> None:
+        """Make the directory, unless that would start a ledger where another is meant."""
         if self.spool.is_dir():
+            if self._held is None:
+                self.require_same()
             return
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.require_same()
+        if not self.store:  # a fleet's new host needs a directory before it can learn anything
+            self.require_expected()
+        try:
+            self.path.mkdir(mode=0o700, exist_ok=True)
+        except FileNotFoundError:
+            raise Unavailable(
+                f"{self.path.parent} does not exist, so the ledger may be on a disk that is not mounted. "
+                "Mount it, correct the path, or make that directory to start a new ledger in it."
+            ) from None
         shared = self.mode() != 0o600
         # A directory that already holds the user's files keeps its mode; ours inside it are still private.
         if not os.listdir(self.path):
@@ -104,6 +182,9 @@ class Directory:
             self.spool.mkdir(mode=0o700)
             if shared:
                 self.spool.chmod(0o2770)
+            if not os.path.exists(self.checkpoint):
+                self.on_create()
+        self.require_same()
         with contextlib.suppress(PermissionError):
             sync_directory(self.path.parent)
 
@@ -142,6 +223,17 @@ class Directory:
         except FileNotFoundError:
             return None
         return seen.decode(errors="replace")
+
+
+def _first_line(path: Path) -> bytes:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+    try:
+        return os.read(descriptor, 256).partition(b"\n")[0].strip()
+    finally:
+        os.close(descriptor)
 
 
 def is_same_file(descriptor: int, path: str | Path) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from .address import STORE_VARIABLE, Address, address_of
-from .directory import Directory
+from .directory import EXPECT_VARIABLE, Directory
 from .errors import Unavailable
 
 # The size of what a migration leaves as `ledger.db`: one page, the smallest that SQLite has. No ledger is so small.
@@ -32,6 +32,15 @@ class FleetDirectory(Directory):
                 self._has_tables = store.exists() and store.head()[0] > 0
         return self._has_tables
 
+    def origin(self) -> str | None:
+        """A host that has yet to join must ask the database."""
+        if (known := super().origin()) or not self.has_tables():
+            return known
+        from .stores.postgres import PostgresStore
+
+        with contextlib.closing(PostgresStore(self.store)) as store:
+            return (store.note() or "").partition("\n")[0] or None
+
     def holds_ledger(self) -> bool:
         return os.path.exists(self.host) or bool(self.segments()) or self.has_tables()
 
@@ -50,6 +59,9 @@ class FleetDirectory(Directory):
             )
 
 
-def located(path: str | os.PathLike[str], store: str | None) -> Directory:
+def located(path: str | os.PathLike[str], store: str | None, expect: str | None = None) -> Directory:
+    """Unless it is given, the key to expect is the environment's."""
     address = address_of(store)
-    return FleetDirectory(path, address) if address else Directory(path)
+    directory = FleetDirectory(path, address) if address else Directory(path)
+    directory.expect = (os.environ.get(EXPECT_VARIABLE, "") if expect is None else expect).strip() or None
+    return directory

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from . import transport
 from .address import NO_DRIVER, STORE_VARIABLE
-from .directory import Directory
+from .directory import EXPECT_VARIABLE, Directory
 from .errors import Unavailable
 from .keys import KEY_FILE_VARIABLE
 
@@ -83,6 +83,7 @@ def spawn(directory: Directory, idle_timeout: float) -> bool:
         environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         # Not an argument, which every user could read.
         environment[STORE_VARIABLE] = directory.store.url if directory.store else ""
+        environment[EXPECT_VARIABLE] = directory.expect or ""
         if key_file := environment.get(KEY_FILE_VARIABLE, "").strip():  # the sidecar has another working directory
             environment[KEY_FILE_VARIABLE] = os.path.abspath(os.path.expanduser(key_file))
         try:

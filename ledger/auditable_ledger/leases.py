@@ -1,22 +1,20 @@
 """Exclusive leases on names, across threads, tasks and processes.
 
-Between processes a lease is a POSIX lock on one byte of a file. So the kernel
-frees a dead holder's leases, a restart of the sidecar does not touch them, and
-a forked child inherits none. Within a process a table says who holds each.
+Between processes a lease is a lock on one byte of a file: see `locks.py`. So the
+kernel frees a dead holder's leases, and neither a restart of the sidecar nor a tool
+that reads the file touches them. A forked child closes its copy, and inherits none.
 
-POSIX drops all of a process's locks on a file when it closes any descriptor of
-that file. Each path therefore has one table and one descriptor per process.
+Within a process a table says who holds each. Each path has one table and one descriptor.
 """
 
 import contextlib
-import errno
-import fcntl
 import os
 import threading
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 
 from .directory import Directory, is_same_file
+from .locks import EXCLUSIVE, UNLOCKED, no_fork, try_lock
 
 ALIVE = "step:"
 
@@ -42,14 +40,14 @@ def alive(step_id: str) -> str:
 
 class Leases:
     def __init__(self, directory: Directory) -> None:
-        self._directory = directory
+        self.directory = directory
         self._path = str(directory.leases)
         self._opened: os.stat_result
         self._descriptor: int | None = None
         self.forget()
 
     def forget(self) -> None:
-        """In a forked child, which holds no lock and may go on to close descriptors that it does not know."""
+        """In a forked child, whose copy of the descriptor would keep its parent's leases after the parent's death."""
         self._close()
         self._mutex = threading.RLock()
         self._held: dict[int, list[Holder]] = {}
@@ -64,9 +62,10 @@ class Leases:
         if self._descriptor is not None and not self._held and not is_same_file(self._descriptor, self._path):
             self._close()  # the ledger was deleted or moved; others will lock its successor's file
         if self._descriptor is None:
-            self._directory.create()
-            self._descriptor = self._directory.open(self._directory.leases, os.O_RDWR, group=0o060)
-            self._opened = os.fstat(self._descriptor)
+            self.directory.create()
+            with no_fork:
+                self._descriptor = self.directory.open(self.directory.leases, os.O_RDWR, group=0o060)
+                self._opened = os.fstat(self._descriptor)
         return self._descriptor
 
     def try_acquire(self, holder: Holder, names: Iterable[str]) -> str | None:
@@ -79,12 +78,11 @@ class Leases:
                     return name
             for offset, name in wanted:
                 try:
-                    if offset not in self._held:
-                        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
-                except OSError as error:
-                    self.release(holder)
-                    if error.errno in (errno.EACCES, errno.EAGAIN):
+                    if offset not in self._held and not try_lock(descriptor, EXCLUSIVE, offset, 1):
+                        self.release(holder)
                         return name
+                except OSError:
+                    self.release(holder)
                     raise
                 self._held.setdefault(offset, []).append(holder)
                 holder.offsets.append(offset)
@@ -99,7 +97,7 @@ class Leases:
                     holders.remove(holder)
                     if not holders:
                         del self._held[offset]
-                        fcntl.lockf(self._file_as_opened(), fcntl.LOCK_UN, 1, offset)
+                        try_lock(self._file_as_opened(), UNLOCKED, offset, 1)
 
     def _file_as_opened(self) -> int:
         assert self._descriptor is not None
@@ -110,15 +108,14 @@ class Leases:
         """Keep every other process from any lease. Gives False if one is held already."""
         with self._mutex:
             try:
-                if taken := not self._held:
-                    fcntl.lockf(self._file(), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
+                taken = not self._held and try_lock(self._file(), EXCLUSIVE)
+            except PermissionError:
                 taken = False
         try:
             yield taken
         finally:
             if taken:
-                fcntl.lockf(self._file_as_opened(), fcntl.LOCK_UN)
+                try_lock(self._file_as_opened(), UNLOCKED)
 
     def is_free(self, name: str) -> bool:
         probe = Holder()
@@ -136,7 +133,9 @@ _tables: dict[str, Leases] = {}
 
 
 def leases_of(directory: Directory) -> Leases:
-    return _tables.setdefault(os.path.realpath(directory.leases), Leases(directory))
+    table = _tables.setdefault(os.path.realpath(directory.leases), Leases(directory))
+    table.directory = directory  # an earlier client's may insist on a ledger that is gone
+    return table
 
 
 def _after_fork() -> None:

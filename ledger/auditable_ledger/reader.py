@@ -8,6 +8,7 @@ from typing import Any
 
 from .directory import Directory
 from .errors import LedgerError, QueryError
+from .locks import backing_sqlite
 from .querying import ONE_SELECT, TABLES
 from .stores.sqlite import SqliteStore, connect_empty, connect_readonly
 
@@ -50,7 +51,8 @@ def reading(directory: Directory | None, seconds: float | None = None, *, by_ind
         db = connect_readonly(directory) if directory else connect_empty()
     except sqlite3.Error as error:
         raise LedgerError(f"cannot open the ledger in {directory}: {error}. Try `auditable verify`.") from None
-    with contextlib.closing(db):
+    locks = backing_sqlite(directory.database, reading=True) if directory else contextlib.nullcontext()
+    with contextlib.closing(db), locks:
         try:
             SqliteStore(db).refuse_newer()
             db.execute("PRAGMA query_only = ON")

@@ -73,6 +73,11 @@ class Server:
     def serve(self, ready: Callable[[], None] = lambda: None, patience: float = 60) -> bool:
         """Serve until stopped or idle. Returns False, having done nothing, if another writer serves."""
         self._directory.create()
+        self._directory.require_expected()
+        if self._directory.store and not self._directory.checkpoint.exists():
+            with contextlib.suppress(LedgerError):
+                if not self._directory.has_tables():
+                    self._directory.unannounced.touch(self._directory.mode())
         with contextlib.ExitStack() as stack:
             self._lock = self._directory.open(self._directory.writer_lock, os.O_RDWR)
             stack.callback(os.close, self._lock)

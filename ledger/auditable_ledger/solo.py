@@ -11,6 +11,7 @@ from .directory import Directory
 from .errors import Unavailable, VerificationError
 from .keys import DigestKey, has_signing_key
 from .lineage import Lineage
+from .locks import backing_sqlite
 from .merkle import Frontier
 from .record import KEY_KINDS, Entry
 from .stores.base import Damaged
@@ -29,7 +30,9 @@ class SoloWriter(Writer):
         self.store = SqliteStore.for_writing(directory)
         self._path, self._wal = str(directory.database), f"{directory.database}-wal"
         self._files_watch = Watch(directory.path)
+        self._locks = contextlib.ExitStack()
         try:
+            self._locks.enter_context(backing_sqlite(directory.database, reading=False))
             new = self._is_new()
             self.digest_key = DigestKey.of(directory, create=new)
             if new:
@@ -48,6 +51,10 @@ class SoloWriter(Writer):
         except BaseException:
             self.close()
             raise
+
+    def close(self) -> None:
+        self._locks.close()
+        super().close()
 
     def _is_new(self) -> bool:
         """A signing key beside a digest key is what remains of a ledger. One on its own was supplied for a new one."""
@@ -145,6 +152,8 @@ class SoloWriter(Writer):
 
     def is_replaced(self) -> bool:
         """Commits to a deleted database or WAL would succeed, and be seen by no one."""
+        if not (os.access(self._path, os.F_OK) and os.access(self._wal, os.F_OK)):  # unlike `stat`, it reads no times
+            return True
         try:
             return self._files_watch.may_have_changed() and self._files() != self._inodes
         except FileNotFoundError:

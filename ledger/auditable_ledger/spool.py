@@ -19,6 +19,7 @@ from zlib import crc32
 
 from . import clock
 from .directory import SPOOL_SUFFIX, Directory, is_same_file, sync_directory
+from .errors import Unavailable
 from .record import Body, Entry, encode
 
 # Length, CRC-32 and tag. The tag lets a gate wait for the few records that it needs, not for a backlog.
@@ -54,7 +55,7 @@ class Spool:
         self._waiting_bytes = 0
         self._lost = 0
         self._draining = False
-        self._error: OSError | None = None
+        self._error: OSError | Unavailable | None = None
 
     def append(self, entry: Entry, tag: int = UNTAGGED) -> None:
         """What cannot be written waits in memory, and what does not fit there is counted."""
@@ -81,7 +82,7 @@ class Spool:
             self._drain()
 
     def sync(self) -> None:
-        """Put all that was appended on the disk, or raise OSError."""
+        """Put all that was appended on the disk, or raise."""
         with self._lock:
             self.check()
             if self._error:
@@ -90,7 +91,7 @@ class Spool:
                 os.fsync(self._descriptor)
                 sync_directory(self._directory.spool)
 
-    def check(self) -> OSError | None:
+    def check(self) -> OSError | Unavailable | None:
         """Write what waits, and notice a deleted segment. Returns the error if records still wait."""
         with self._lock:
             if self._descriptor is not None and not is_same_file(self._descriptor, self._path):
@@ -99,7 +100,8 @@ class Spool:
             self._drain()
             return self._error
 
-    def close(self) -> None:
+    def close(self) -> bool:
+        """Returns False if records still wait."""
         with self._lock:
             if self._directory.spool.is_dir():  # a ledger that was deleted whole is not brought back
                 self.check()
@@ -108,6 +110,7 @@ class Spool:
             if self._waiting or self._lost:
                 count = len(self._waiting) + self._lost
                 log.error("%d records never reached %s: %s", count, self._directory, self._error)
+            return not self._waiting
 
     def _drain(self) -> None:
         if self._draining:
@@ -121,7 +124,7 @@ class Spool:
                     lost, self._lost = self._lost, 0
                     self.append(gap("the spool could not be written", records=lost))
             self._error = None
-        except OSError as error:
+        except (OSError, Unavailable) as error:
             if self._error is None:
                 log.warning("cannot write to %s, so records wait in memory: %s", self._directory, error)
             self._error = error.with_traceback(None)
@@ -140,6 +143,8 @@ class Spool:
 
     def _open(self) -> int:
         self._directory.create()
+        if not self._directory.store:  # for a fleet, the writer asks, since the database may be slow to answer
+            self._directory.require_expected()
         draft = self._directory.spool / clock.new_id()
         descriptor = self._directory.open(draft, os.O_WRONLY | os.O_APPEND, group=0o060)
         try:

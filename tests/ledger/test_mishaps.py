@@ -36,16 +36,18 @@ book = audit.gate(policy=lambda state, action: (True, ""), writes=["seat"], leas
 
 
 @pytest.mark.sqlite_only
-def test_an_agent_follows_its_directory_being_archived(sidecar, tmp_path):
-    hold = audit.gate(policy=allow, writes=["seat"])(lambda work: work())
-    echo(0), hold(int)
+def test_an_agent_goes_on_once_its_moved_directory_is_put_back(sidecar, tmp_path):
+    hold = audit.gate(policy=allow, writes=["seat"])(lambda rival: rival and python(BOOK + "book()", exit=1))
+    echo(0), hold(None)
     pid = client().status().pid
     sidecar.dir.rename(tmp_path / "archive")
     wait_until(lambda: not is_alive(pid))
-    audit.flush()
+    with pytest.raises(audit.LedgerUnavailable, match="deleted or moved"):
+        audit.flush()
     echo(1)
-    hold(lambda: python(BOOK + "book()", exit=1))
-    assert column("select result from steps where name = 'echo'") == ["1"] and statuses() == ["committed"]
+    (tmp_path / "archive").rename(sidecar.dir)
+    hold(True)
+    assert column("select result from steps where name = 'echo'") == ["0", "1"] and statuses() == ["committed"] * 2
     assert "moved" in verified().gaps[0]["cause"]
 
 

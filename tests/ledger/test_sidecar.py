@@ -88,16 +88,16 @@ def test_it_exits_when_idle_and_comes_back_for_a_client_that_stayed(sidecar):
     assert column("select result from steps order by seq") == ["1", "2"]
 
 
-def test_it_exits_when_its_directory_is_deleted_and_the_client_starts_over(sidecar):
+def test_it_exits_when_its_directory_is_deleted_and_the_client_starts_no_other(sidecar):
     gated = audit.gate(policy=allow, key="once")(lambda: "done")
     echo(1)
     gated()
     pid = client().status().pid
     shutil.rmtree(sidecar.dir)
     wait_until(lambda: not is_alive(pid))
-    assert gated() == "done"
-    assert column("select count(*) from actions") == [1]
-    assert "deleted" in verified().gaps[0]["cause"]
+    with pytest.raises(audit.LedgerUnavailable, match="deleted or moved"):
+        gated()
+    assert echo(2) == 2 and not sidecar.dir.exists()
 
 
 @linux

@@ -89,7 +89,10 @@ def test_a_settled_writer_does_not_read_the_times_of_its_files(service, monkeypa
     assert set(looked_at) == {str(service.directory.path)}
 
 
-def test_a_settled_writer_does_not_commit_to_a_deleted_wal(service, directory):
+@pytest.mark.parametrize("keeps_times", [True, False])
+def test_a_settled_writer_does_not_commit_to_a_deleted_wal(service, directory, monkeypatch, keeps_times):
+    if not keeps_times:
+        monkeypatch.setattr(Watch, "may_have_changed", lambda self: False)
     for suffix in "wal", "shm":
         os.unlink(f"{directory.database}-{suffix}")
     service.commit([entry()])
