@@ -8,6 +8,7 @@ import contextlib
 import copy
 import dataclasses
 import enum
+import inspect
 from typing import Any
 
 import msgspec
@@ -143,11 +144,9 @@ class Dataclass(_Declared):
     def compared(self, value: Any, contents: bool) -> tuple[str, Any]:
         """What `__post_init__` works out from the fields alone adds nothing, and ledgers hold digests without it."""
         cls, fields, data = type(value), self.fields(value), self.dump(value)
-        if len(data) > len(fields) and hasattr(cls, "__post_init__"):
-            code = getattr(cls.__init__, "__code__", None)
-            inputs = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
-            if fields.keys() >= set(inputs):
-                data = fields
+        is_derived = len(data) > len(fields) and hasattr(cls, "__post_init__")
+        if is_derived and fields.keys() >= inspect.signature(cls).parameters.keys():
+            data = fields
         return f"{{{cls.__qualname__}", data
 
 

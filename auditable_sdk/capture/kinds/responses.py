@@ -42,6 +42,8 @@ class Stripe(Kind):
         return _holding(twin, {name: copier(item) for name, item in self.dump(value).items()})
 
     def load(self, cls: Any, data: Any, /, *notes: Any) -> Any:
+        if not issubclass(cls, dict) and "stripe._api_requestor" not in sys.modules:  # `cls()` would import it
+            return Attributes(data)
         return _holding(cls(), dict(data))
 
     def load_without_class(self, data: Any) -> Any:
