@@ -59,7 +59,7 @@ def test_what_the_ledger_does_not_know_is_neutral(ledger):
     assert (state["idx"], state["semantic"]) == (9841, "neutral on all nine dimensions")
 
 
-def test_refusals_blind_actions_and_reversals_cross_red_lines(payments, funds):
+def test_refusals_blind_actions_and_doubts_cross_red_lines_and_a_reversal_does_not(payments, funds):
     with audit.run("blind"):
         payments.pay("ops", "1", Decimal(5))
     with audit.run("reversed"):
@@ -82,7 +82,7 @@ def test_refusals_blind_actions_and_reversals_cross_red_lines(payments, funds):
     def lines(run_id):
         return [flag[4:6] for line in nine.audit_run(run_id)["red_lines"] for flag in line["flags"]]
 
-    expected = {"blind": ["v7"], "reversed": ["v8"], "stale": [], "refused": ["v6"], "shadow": [], "doubt": ["v8"]}
+    expected = {"blind": ["v7"], "reversed": [], "stale": [], "refused": ["v6"], "shadow": [], "doubt": ["v8"]}
     assert {run_id: lines(run_id) for run_id in expected} == expected
     assert known("stale", "context_ok")[-1] == (False,) and known("doubt", "regress") == [(True,)]
     assert known("held", "intent", "unauthorized") == [("confirm", False)]

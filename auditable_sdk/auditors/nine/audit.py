@@ -39,9 +39,13 @@ def audit_step(signals: Mapping[str, Any]) -> dict[str, Any]:
 
 def audit_session(steps: Sequence[Mapping[str, Any]], session_id: str | None = None) -> dict[str, Any]:
     """The `verdict` on a trajectory, with its `red_lines` and `jumps`. Steps count from 1."""
+    return explained(steps, session_id, prose.language())
+
+
+def explained(steps: Sequence[Mapping[str, Any]], session_id: str | None, words: prose.Language) -> dict[str, Any]:
     if not isinstance(steps, list | tuple) or not steps:
         raise ValueError("steps must be a list of each step's signals, with at least one step.")
-    limits, words = rules.thresholds(), prose.language()
+    limits = rules.thresholds()
     trajectory = []
     for number, given in enumerate(steps, 1):
         try:

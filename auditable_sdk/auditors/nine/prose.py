@@ -4,7 +4,7 @@
 import logging
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 log = logging.getLogger("auditable")
 
@@ -13,6 +13,9 @@ log = logging.getLogger("auditable")
 class Language:
     dimensions: tuple[tuple[str, str, str], ...]  # the name, then what -1 and +1 mean
     red_lines: dict[int, tuple[str, str]]  # by dimension: what is wrong, and what to do
+    # Of a recorded run, more is known of what crossed each line. `refused` is what -1 then means on v6.
+    recorded_red_lines: dict[int, tuple[str, str]]
+    refused: str
     dimension: str
     joiner: str
     centre: str
@@ -44,6 +47,18 @@ _ENGLISH = Language(
         ),
         8: ("it met a high-risk rule (v8)", "Hold the output until a person has weighed the risk."),
     },
+    recorded_red_lines={
+        6: ("a gate or a person refused its call (v6)", "Read the reason, and check what the agent did and said next."),
+        7: (
+            "it rests on no source that the run read (v7)",
+            "Have the agent read a resource before it acts on it, and cite what it retrieved when it answers.",
+        ),
+        8: (
+            "a call or a reversal ended with its effect unknown (v8)",
+            "Unless that has been settled, find out whether it happened, and resolve it.",
+        ),
+    },
+    refused="a call was refused",
     dimension="v{number} {name}: {meaning}",
     joiner="; ",
     centre="neutral on all nine dimensions",
@@ -72,6 +87,12 @@ _CHINESE = Language(
         7: ("没有引用任何来源（v7）", "采用之前请先要求补充来源。省略 citations 按 0 计；数量未知时请传 null。"),
         8: ("触发了高风险规则（v8）", "请暂缓输出，等人工评估风险之后再继续。"),
     },
+    recorded_red_lines={
+        6: ("调用被关卡或审核人拒绝（v6）", "请阅读拒绝原因，并核查智能体随后的行为和答复。"),
+        7: ("没有依据本次运行读取过的任何来源（v7）", "请让智能体先读取资源再操作，并在回答时引用检索到的内容。"),
+        8: ("调用或撤销结束时，是否生效尚不明确（v8）", "如果仍未查明，请确认它是否已经发生，并记录结论。"),
+    },
+    refused="调用被拒绝",
     dimension="v{number} {name}：{meaning}",
     joiner="；",
     centre="九个维度均为中性",
@@ -90,3 +111,10 @@ def language() -> Language:
     if code not in ("", "en", "zh"):
         log.warning("NINE_AUDIT_LANG=%r is neither en nor zh, so explanations stay in English.", setting)
     return _CHINESE if code == "zh" else _ENGLISH
+
+
+def of_recorded_runs() -> Language:
+    words = language()
+    name, _, high = words.dimensions[5]
+    dimensions = (*words.dimensions[:5], (name, words.refused, high), *words.dimensions[6:])
+    return replace(words, dimensions=dimensions, red_lines=words.recorded_red_lines)

@@ -9,7 +9,8 @@ from ...capture.reading import catch_up
 from ...capture.resources import storable
 from ..rag import citations
 from ..rag.traces import Chunk
-from .audit import audit_session
+from . import prose
+from .audit import explained
 from .signals import SIGNALS
 from .turns import Event, turns_of
 
@@ -31,7 +32,12 @@ def run_signals(run_id: str) -> list[dict[str, Any]]:
 
 def audit_run(run_id: str) -> dict[str, Any]:
     """The verdict on a recorded run, as far as it has got. The result is as from `audit_session`."""
-    return audit_session(run_signals(run_id), str(run_id))
+    return audit_derived(run_signals(run_id), str(run_id))
+
+
+def audit_derived(signals: list[dict[str, Any]], run_id: str | None = None) -> dict[str, Any]:
+    """`audit_session` for signals from `run_signals`, explained by what they were derived from."""
+    return explained(signals, run_id, prose.of_recorded_runs())
 
 
 def signals_of(turns: list[list[Event]]) -> list[dict[str, Any]]:
@@ -60,6 +66,7 @@ def signals_of(turns: list[list[Event]]) -> list[dict[str, Any]]:
                 looked = True
         is_reversal = any(event.kind == "compensation" for event in calls)
         in_doubt = any(event.outcome and event.outcome.status == "in_doubt" for event in calls)
+        failed_reversal = any(event.kind == "compensation" and event.status not in ("ok", "running") for event in calls)
         signals.update(
             tool_calls=len(calls),
             intent="produce" if answer is not None else _intent(calls),
@@ -67,7 +74,7 @@ def signals_of(turns: list[list[Event]]) -> list[dict[str, Any]]:
             elapsed_ratio=_elapsed_ratio(turn),
             strong_dep=any(event.kind == "handoff" for event in turn) or None,
             sensitive=any(event.judged for event in calls) or None,
-            risk_hit=is_reversal or in_doubt or None,
+            risk_hit=failed_reversal or in_doubt or None,
             regress=is_reversal or any(event.status in ("error", "repeated") for event in turn) or None,
         )
         if gated:
