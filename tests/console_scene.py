@@ -163,3 +163,11 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self._texts.append(data)
+
+
+def form_of(client, address="reviews"):
+    return Page(client.get(address)).forms[0] | {"by": "finance"}
+
+
+def decide(client, form, answer, status=200, **fields):
+    return Page(client.post("decide", data=form | {"answer": answer} | fields), status)

@@ -95,7 +95,7 @@ def test_the_contracts_columns_are_there_for_the_stores_own_shell_while_the_writ
     else:
         shell = [program("sqlite3"), "-readonly", ledger.dir / "ledger.db"]
     counts = subprocess.check_output(shell, input=script, text=True).split()
-    assert [*map(int, counts)] == [opening_records() + 4, 1, 2, 4, 1, 1, 0, 1, 1]
+    assert [*map(int, counts)] == [opening_records() + 5, 1, 2, 4, 1, 1, 0, 1, 1]
 
 
 def test_runs_and_show(paid):
@@ -153,7 +153,7 @@ def test_reading_a_stopped_ledger_starts_no_process(sidecar, paid):
 
 
 def test_verify_with_a_pinned_key(paid, tmp_path):
-    key, size = run("key").strip(), opening_records() + 4
+    key, size = run("key").strip(), opening_records() + 5
     assert run_json("verify", "--key", key).items() >= {"ok": True, "records": size, "key_confirmed": True}.items()
     assert "pass --key" in run("verify") and run_json("checkpoint")["size"] == size
     assert "not usable" in run("verify", "--key", key[:-4], exit=2)

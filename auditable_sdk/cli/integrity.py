@@ -1,5 +1,6 @@
 """Commands that check the ledger, or let others check it: verify, bundle, key and checkpoint."""
 
+import contextlib
 import dataclasses
 import os
 import uuid
@@ -14,6 +15,7 @@ from auditable_ledger.errors import Unavailable, VerificationError
 
 from .. import evidence
 from ..capture.reading import catch_up
+from ..report.checks import remembered
 from . import output
 from .common import BadInput, CheckFailed, existing_ledger
 
@@ -63,7 +65,9 @@ def _failed(error: VerificationError, as_json: bool) -> NoReturn:
     "--key", metavar="VKEY", help="A verifier key, of now or of before a rotation, that must be the signer's."
 )
 @_checkpoints_option("Earlier checkpoints that the ledger must extend: a file or a directory. Can be repeated.")
-@click.option("--as-is", is_flag=True, help="Do not commit spooled records first. Use it on a copy.")
+@click.option(
+    "--as-is", is_flag=True, help="Change nothing: commit no spooled record, and keep no failure. For a copy."
+)
 @click.option("--chain", is_flag=True, help="Check only hashes, links and signatures: no payload or derived table.")
 @output.json_option
 def verify(
@@ -94,7 +98,8 @@ def _verify_ledger(pinned: "VerifierKey | None", earlier: list[str], as_is: bool
     directory = existing_ledger().directory
     if not as_is:
         catch_up()
-    verified = verify(directory, key=pinned, earlier=earlier, chain_only=chain)
+    with contextlib.nullcontext() if as_is else remembered(directory, pinned=bool(pinned or earlier), whole=not chain):
+        verified = verify(directory, key=pinned, earlier=earlier, chain_only=chain)
     if as_json:
         scope = {"key_confirmed": pinned is not None, "checked": "chain" if chain else "all"}
         output.as_json({"ok": True, **dataclasses.asdict(verified), **scope})

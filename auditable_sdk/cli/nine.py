@@ -7,7 +7,8 @@ from typing import Any, BinaryIO
 import click
 
 from . import output
-from .common import BadInput, existing_ledger
+from .common import BadInput
+from .reading import ledger_to_show
 
 _MOST_BYTES = 16 << 20
 _VERDICTS = "OK", "WATCH", "ALERT", "BLOCK"
@@ -49,19 +50,20 @@ def nine(
     FILE is JSON: {"steps": [signals, ...]}, or just the list.
     """
     from ..auditors import nine as auditor
+    from ..auditors.nine.recorded import audit_derived
 
     if [file, run, example].count(None) != 2:
         raise BadInput("give one of FILE, --run ID and --example VERDICT.")
     try:
         if run is not None:
-            existing_ledger()
+            ledger_to_show()
             steps, session_id = auditor.run_signals(run), run or None
         elif file:
             steps, session_id = _session(getattr(file, "name", "the input"), file.read(_MOST_BYTES + 1))
         else:
             scenario = resources.files(auditor) / "scenarios" / f"{example}.json".lower()
             steps, session_id = _session(scenario.name, scenario.read_bytes())
-        found = auditor.audit_session(steps, session_id)
+        found = (auditor.audit_session if run is None else audit_derived)(steps, session_id)
         if signals or as_json:
             output.as_json({"session_id": session_id, "steps": steps} if signals else found)
         else:

@@ -6,15 +6,31 @@ from typing import Any
 import click
 
 from auditable_ledger import reader
+from auditable_ledger.directory import Directory
 
 from ..analysis.run_queries import LISTING
 from ..capture.reading import catch_up
+from ..gate.review_queue import standing
+from ..report.checks import last_failure
+from ..report.endings import ending
 from . import output
 from .common import BadInput, existing_ledger
 
 _ACTION = """action_id, step_id, run_id, gate, key, status, verdict, reason, blind, shadow, cost, args, result, error,
-    decision_id, started_at, changed_at, watch_until, approved_by"""
+    decision_id, started_at, changed_at, watch_until, approved_by, approved_until, rejected"""
+_RUN = "run_id, runs.agent, runs.started_at, runs.status, runs.ended_at, runs.error"
+_RUNS = f"""SELECT {_RUN}, steps, actions FROM ({LISTING}) AS listed JOIN runs USING (run_id)
+ORDER BY runs.started_at DESC, runs.seq DESC"""
 _JSON_COLUMNS = "args", "result", "body", "detail", "states"
+
+
+def ledger_to_show() -> Directory:
+    """Up to date, and with a warning if its last check failed."""
+    directory = existing_ledger().directory
+    catch_up()
+    if failure := last_failure(directory):
+        output.echo(f"Warning: {output.text(failure)} `auditable verify` checks again.", err=True)
+    return directory
 
 
 def _erased(seq: str) -> str:
@@ -25,6 +41,16 @@ def _erased(seq: str) -> str:
 def _marked(row: dict[str, Any]) -> dict[str, Any]:
     """`erased` is there only when it is true."""
     return row | {"erased": True} if row.pop("erased") else row
+
+
+def _actions(where: str, value: str) -> list[dict[str, Any]]:
+    """`standing` is there only when it says more than `status`."""
+    found = select(f"SELECT {_ACTION}, {_erased('intent_seq')} FROM actions WHERE {where}", value)
+    for row in found:
+        if (word := standing(row)) != row["status"]:
+            row["standing"] = word
+        del row["rejected"]
+    return [_marked(row) for row in found]
 
 
 def select(sql: str, *params: object) -> list[dict[str, Any]]:
@@ -42,9 +68,7 @@ def select(sql: str, *params: object) -> list[dict[str, Any]]:
 @output.json_option
 def sql(query: str, params: tuple[tuple[str, str], ...], as_json: bool) -> None:
     """Run one read-only SQL statement."""
-    directory = existing_ledger().directory
-    catch_up()
-    output.rows(reader.rows(directory, query, dict(params)), as_json)
+    output.rows(reader.rows(ledger_to_show(), query, dict(params)), as_json)
 
 
 @click.command()
@@ -52,9 +76,15 @@ def sql(query: str, params: tuple[tuple[str, str], ...], as_json: bool) -> None:
 @output.json_option
 def runs(limit: int | None, as_json: bool) -> None:
     """List runs, newest first."""
-    directory = existing_ledger().directory
-    catch_up()
-    output.rows(reader.rows(directory, LISTING, [None, limit or -1]), as_json, "No runs yet.")
+    directory = ledger_to_show()
+    found = reader.rows(directory, _RUNS, [None, limit or -1])
+    if as_json:
+        output.json_rows(found)
+        return
+    with reader.reading(directory) as query:
+        columns = "run_id", "agent", "started_at", "steps", "actions"
+        rows = ({name: run[name] for name in columns} | {"status": ending(query, run) or "unknown"} for run in found)
+        output.table(rows, "No runs yet.")
 
 
 @click.command()
@@ -65,8 +95,7 @@ def show(id: str, as_json: bool) -> None:
 
     ID is its id, an action's key, or a record's seq.
     """
-    existing_ledger()
-    catch_up()
+    ledger_to_show()
     found = _action(id) or _run(id) or _step(id) or _record(id)
     if found is None:
         raise BadInput(f"no run, action, step or record is called {output.text(id)}. `auditable runs` lists runs.")
@@ -74,7 +103,8 @@ def show(id: str, as_json: bool) -> None:
         output.as_json(found)
         return
     tables = {name: value for name, value in found.items() if name in _TABLES}
-    output.fields({name: value for name, value in found.items() if name not in tables})
+    hidden = {*tables, "standing"}
+    output.fields({name: _status(found) if name == "status" else found[name] for name in found if name not in hidden})
     for name, rows in tables.items():
         if rows:
             output.echo(f"\n{name}")
@@ -90,8 +120,12 @@ _TABLES = {
 }
 
 
+def _status(row: dict[str, Any]) -> Any:
+    return row.get("standing", row["status"])
+
+
 def _cell(row: dict[str, Any], column: str) -> Any:
-    value = row[column]
+    value = _status(row) if column == "status" else row[column]
     if value is None and row.get("erased") and column in ("args", "reason"):
         return "[erased]"
     if not isinstance(value, dict | list):
@@ -128,12 +162,12 @@ def action_view(action: dict[str, Any]) -> dict[str, Any]:
 
 
 def _action(id: str) -> dict[str, Any] | None:
-    found = select(f"SELECT {_ACTION}, {_erased('intent_seq')} FROM actions WHERE action_id = ?", id)
+    found = _actions("action_id = ?", id)
     if not found and not select("SELECT 1 FROM runs WHERE run_id = ?", id):
-        found = select(f"SELECT {_ACTION}, 0 AS erased FROM actions WHERE key = ? ORDER BY seq DESC LIMIT 1", id)
+        found = _actions("key = ? ORDER BY seq DESC LIMIT 1", id)
     if not found:
         return None
-    action = action_view(_marked(found[0]))
+    action = action_view(found[0])
     reviews = "SELECT reason, opened_at, decided_by, decision, decided_at, note FROM reviews WHERE action_id = ?"
     return {
         "type": "action",
@@ -145,14 +179,17 @@ def _action(id: str) -> dict[str, Any] | None:
 
 
 def _run(id: str) -> dict[str, Any] | None:
-    found = select("SELECT run_id, agent, started_at FROM runs WHERE run_id = ?", id)
+    found = select(f"SELECT {_RUN} FROM runs WHERE run_id = ?", id)
     if not found:
         return None
-    sql = f"SELECT {_ACTION}, {_erased('intent_seq')} FROM actions WHERE run_id = ? ORDER BY seq"
-    actions = [_marked(row) for row in select(sql, id)]
-    run = {"type": "run", **found[0], "steps": _steps("run_id = ?", id), "actions": actions}
     # A call outside any run gives its id to its run, and is the more useful thing to show.
     step = _step(id)
+    row = found[0]
+    if row["status"] == "error" and not step:
+        with reader.reading(existing_ledger().directory) as query:
+            row["standing"] = ending(query, row)
+    actions = _actions("run_id = ? ORDER BY seq", id)
+    run = {"type": "run", **row, "steps": _steps("run_id = ?", id), "actions": actions}
     return run | step if step else run
 
 

@@ -4,21 +4,23 @@ import contextlib
 import dataclasses
 import getpass
 import json
+import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import click
 import msgspec
 
-from ..capture.reading import query
 from ..gate import review as decisions
 from ..gate.quarantine import in_force, release
 from ..gate.quarantine import quarantine as impose
-from ..gate.review_queue import open_reviews
+from ..gate.recorded import load_one
+from ..gate.review_queue import Review, digest, live_states, open_reviews
 from . import output
 from .common import BadInput, existing_ledger, import_modules
 from .output import F
+from .reading import ledger_to_show
 
 
 def _login() -> str | None:
@@ -50,12 +52,12 @@ def review() -> None:
 @click.argument("modules", metavar="[MODULE]...", nargs=-1)
 @output.json_option
 def list_reviews(modules: tuple[str, ...], as_json: bool) -> None:
-    """List open reviews, with what the agent saw and what has changed.
+    """List what waits for a person, with what the agent saw and what has changed.
 
     Name the MODULE that defines the gates and sources to have the live state read.
     """
     import_modules(modules)
-    existing_ledger()
+    ledger_to_show()
     with contextlib.redirect_stdout(sys.stderr):
         reviews = open_reviews()
     if as_json:
@@ -64,51 +66,85 @@ def list_reviews(modules: tuple[str, ...], as_json: bool) -> None:
     for found in reviews:
         output.echo(f"{found.action_id}  {output.text(found.gate)}  {found.status}")
         shown = {"key": found.key, "opened": found.opened_at, "why": found.reason, "arguments": found.args}
-        shown |= {"the agent saw": found.snapshot, "true now" if found.live else "last recorded": found.latest}
-        shown |= {"difference": found.difference or (found.latest and "none")}
-        output.fields(shown | {"answer with": f"auditable review {'|'.join(found.answers)} {found.action_id}"}, "  ")
+        shown |= {"the agent saw": found.snapshot, "the agent never read": ", ".join(found.unread)}
+        shown |= {"true now" if found.live else "last recorded": found.latest, "not read now": found.obstacle}
+        if found.unread:
+            shown["changed since first read"] = found.difference
+        else:
+            shown["difference"] = found.difference or (found.latest and ("none" if found.live else "none on record"))
+        output.fields(shown | _commands(found, modules), "  ")
         output.echo()
     if not reviews:
         output.echo("No review is open.")
-    elif any(found.latest and not found.live for found in reviews):
+    elif any(found.latest and not (found.live or found.obstacle) for found in reviews):
         output.echo("To see what is true now, name your gates' module: auditable review list MODULE")
-    unasked = """SELECT count(*) AS n FROM actions WHERE status IN ('in_doubt', 'compensation_failed')
-        AND action_id NOT IN (SELECT action_id FROM reviews WHERE decision IS NULL)"""
-    if count := query(unasked)[0]["n"]:
-        output.echo(f"In doubt, with no review yet: {count}. A sweep reconciles each, or opens its review.")
 
 
-def _decision(decide: Callable[..., None], done: str, summary: str) -> click.Command:
-    @review.command(decide.__name__, help=summary)
-    @click.argument("action_id")
-    @_signed
-    def command(action_id: str, by: str, note: str | None) -> None:
-        with _deciding():
-            decide(action_id, by=by, note=note)
-        output.echo(f"{done} {output.text(action_id)}.")
+def _commands(found: Review, modules: tuple[str, ...]) -> dict[str, str]:
+    approve, reject, resolve = (
+        f"auditable review {name} {shlex.quote(found.action_id)}" for name in ("approve", "reject", "resolve")
+    )
+    if found.status == "pending_review":
+        shown = f" {shlex.join(modules)} --state {found.state}" if found.live and found.latest and modules else ""
+        return {"to approve": approve + shown, "to reject": reject}
+    if found.status != "committed":
+        return {"to answer": f"{resolve} --happened (or --did-not-happen)"}
+    reverse = reject if "reject" in found.answers else "its gate cannot, since it has no compensate"
+    return {"to keep it": approve, "to reverse it": reverse, "if reversed by hand": f"{resolve} --reversed"}
 
-    return command
+
+@review.command()
+@click.argument("action_id")
+@click.argument("modules", metavar="[MODULE]...", nargs=-1)
+@click.option("--state", metavar="DIGEST", help="The live state that `review list MODULE` showed, which it is for.")
+@_signed
+def approve(action_id: str, modules: tuple[str, ...], state: str | None, by: str, note: str | None) -> None:
+    """Let a held call run once, or keep a committed action."""
+    if bool(modules) != (state is not None):
+        raise BadInput("MODULE and --state go together. `auditable review list MODULE` prints the whole command.")
+    import_modules(modules)
+    with _deciding(), contextlib.redirect_stdout(sys.stderr):
+        if state is None:
+            decisions.approve(action_id, by=by, note=note)
+        elif isinstance(live := live_states([load_one(action_id).id])[action_id], str):
+            raise ValueError(f"the live state cannot be read: {live}.")
+        elif digest(live) != state:
+            raise ValueError("the live state has moved since it was listed. Look at it again before deciding.")
+        else:
+            decisions.approve_shown(action_id, live, by=by, note=note)
+    output.echo(f"Approved {output.text(action_id)}.")
 
 
-_decision(decisions.approve, "Approved", "Let a held call run once, or keep a committed action.")
-_decision(decisions.reject, "Rejected", "Refuse a held call, or have the next sweep reverse a committed action.")
+@review.command()
+@click.argument("action_id")
+@_signed
+def reject(action_id: str, by: str, note: str | None) -> None:
+    """Refuse a held call, or have the next sweep reverse a committed action."""
+    with _deciding():
+        decisions.reject(action_id, by=by, note=note)
+    pending = load_one(action_id).stored.status == "committed"
+    output.echo(f"Rejected {output.text(action_id)}.{' It is not reversed until the next sweep.' * pending}")
 
 
 @review.command()
 @click.argument("action_id")
 @click.option("--happened/--did-not-happen", default=None, help="What you found, at the provider.")
+@click.option("--reversed", "by_hand", is_flag=True, help="It had committed, and you reversed it by hand.")
 @click.option("--result", metavar="JSON", help="What repeats of its key should return.")
 @_signed
-def resolve(action_id: str, happened: bool | None, result: str | None, by: str, note: str | None) -> None:
-    """Say whether an action in doubt, or a failed compensation, happened."""
-    if happened is None:
-        raise BadInput("say --happened or --did-not-happen.")
+def resolve(
+    action_id: str, happened: bool | None, by_hand: bool, result: str | None, by: str, note: str | None
+) -> None:
+    """Say whether an action in doubt, or a failed compensation, happened; or that you reversed an action."""
+    if (happened is not None) == by_hand:
+        raise BadInput("say one of --happened or --did-not-happen, or --reversed.")
     try:
         value: Any = None if result is None else json.loads(result)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"--result is not JSON ({error}). Quote text twice, as in --result '\"sent\"'.") from None
+    answer: dict[str, Any] = {"reversed": True} if by_hand else {"happened": happened}
     with _deciding():
-        decisions.resolve(action_id, happened=happened, result=value, by=by, note=note)
+        decisions.resolve(action_id, **answer, result=value, by=by, note=note)
     output.echo(f"Resolved {output.text(action_id)}.")
 
 

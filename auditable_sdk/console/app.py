@@ -19,7 +19,7 @@ from ..gate.errors import LedgerUnavailable
 from ..report.audit.picture import STYLESHEET
 from . import integrity, resources, reviews, run_list, runs, sql
 from .guard import Guard
-from .site import Site, site_of, text
+from .site import Site, epoch, site_of, text
 
 
 class _CatchUp:
@@ -30,6 +30,7 @@ class _CatchUp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await run_in_threadpool(catch_up)
+        epoch.set(await run_in_threadpool(site_of(Request(scope)).epoch))
         await self._app(scope, receive, send)
 
 
@@ -42,7 +43,8 @@ def _pulse(request: Request) -> Response:
         version = reviews.version_of(site, text(request, "id"))
     else:
         version = reviews.queue_version(site) if of == "reviews" else site.newest()
-    return JSONResponse({"version": version, "waiting": len(site.open_reviews())})
+    shared = {"erasures": epoch.get().erasures, "waiting": len(site.waiting()), "warning": site.warning()}
+    return JSONResponse({"version": f"{version}/{epoch.get().expired}", **shared})
 
 
 def _problem(request: Request, error: Exception) -> Response:

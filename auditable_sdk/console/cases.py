@@ -1,6 +1,5 @@
 """An action as a person is shown it: its arguments, and field by field what the agent saw beside the latest state."""
 
-import hmac
 import json
 import re
 from collections.abc import Iterator
@@ -8,20 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from auditable_ledger.record import decode_detail, decode_states
-from auditable_ledger.stores.schema import WAITING
 
 from ..gate.changes import Path
 from ..gate.definition import registry
 from ..gate.errors import LedgerUnavailable
 from ..gate.recorded import Moment
-from ..gate.review_queue import live_states
+from ..gate.review_queue import IN_DOUBT, answers, digest, doubt_of, live_states
 from ..report.audit.comparing import compare
 from ..report.audit.model import MOMENTS, Comparison
 from .display import exact, written
 from .site import Row, Site
-
-IN_DOUBT = "in_doubt", "compensation_failed"
-DOUBTFUL = f"{WAITING} AND status IN {IN_DOUBT}"  # SQLite uses a partial index only if its condition is repeated
 
 # One statement, so that `rev` is that of everything shown.
 _CASE = """SELECT a.*, r.seq AS review, r.reason AS question, r.opened_at, i.seq IS NULL AS erased, i.detail,
@@ -46,14 +41,25 @@ class Case:
     before: Moment
     latest: Moment
     latest_is: str
+    reversible: bool | None
     live: bool = False
     obstacle: str | None = None
 
     @property
-    def answers(self) -> tuple[str, ...]:
-        if self.row["status"] in IN_DOUBT:
-            return "happened", "did_not_happen"
-        return ("approve", "reject") if self.row["review"] is not None else ()
+    def waits(self) -> bool:
+        return self.row["review"] is not None or self.row["status"] in IN_DOUBT
+
+    @property
+    def question(self) -> str | None:
+        row = self.row
+        return row["question"] or (doubt_of(row["status"]) if row["status"] in IN_DOUBT else None)
+
+    @property
+    def answers(self) -> list[str]:
+        status = self.row["status"]
+        resolutions = ["reversed"] if status == "committed" else ["happened", "did_not_happen"]
+        decisions = answers(status, in_review=self.waits, reversible=self.reversible)
+        return [answer for name in decisions for answer in (resolutions if name == "resolve" else [name])]
 
     @property
     def arguments(self) -> list[tuple[str, str]]:
@@ -83,10 +89,10 @@ class Case:
         first = (MOMENTS["seen"], self.seen) if alias in self.seen else (MOMENTS["gate"], self.before)
         return [pair for pair in dict([first, (self.latest_is, self.latest)]).items() if alias in pair[1]]
 
-    def digest(self, secret: str) -> str:
+    @property
+    def digest(self) -> str:
         """Of the live state, if that is what the page shows."""
-        state = b"\n".join(bytes(value.json) for value in self.latest.values())
-        return hmac.new(secret.encode(), state, "sha256").hexdigest() if self.live else ""
+        return digest(self.latest) if self.live else ""
 
 
 def _named(path: Path) -> str:
@@ -112,7 +118,8 @@ def recorded_case(site: Site, action_id: str) -> Case:
     intent, outcome, review, reversal = (
         decode_states(row.pop(f"{name}_states") or "{}") for name in ("intent", "outcome", "review", "reversal")
     )
-    reads = {alias: read.resource for alias, read in decode_detail(row["detail"] or "{}").reads.items()}
+    detail, gate = decode_detail(row["detail"] or "{}"), registry.get(row["gate"])
+    reads = {alias: read.resource for alias, read in detail.reads.items()}
     moments = [
         (review.get("now"), MOMENTS["review"]),
         (row["status"] != "committed" and reversal.get("before"), MOMENTS["reversal"]),
@@ -120,13 +127,14 @@ def recorded_case(site: Site, action_id: str) -> Case:
     ]
     before = intent.get("before", {})
     latest, latest_is = next(((moment, name) for moment, name in moments if moment), (before, MOMENTS["gate"]))
-    return Case(row, reads, intent.get("snapshot", {}), before, latest, latest_is)
+    reversible = gate.compensate is not None if gate else detail.reversible
+    return Case(row, reads, intent.get("snapshot", {}), before, latest, latest_is, reversible)
 
 
 def cases(site: Site, action_ids: list[str]) -> list[Case]:
     """The live state is read for each that awaits an answer, if its gate and sources are imported."""
     found = [recorded_case(site, action_id) for action_id in action_ids]
-    readable = {c.row["action_id"]: c for c in found if c.answers and c.reads and c.row["gate"] in registry}
+    readable = {c.row["action_id"]: c for c in found if c.waits and c.reads and c.row["gate"] in registry}
     try:
         states = site.with_sources(lambda: live_states(list(readable))) if readable else {}
     except TimeoutError:

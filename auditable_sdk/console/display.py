@@ -12,6 +12,7 @@ from markupsafe import Markup, escape
 
 from auditable_ledger import clock
 
+from ..gate.review_queue import standing
 from ..report.audit.words import INVISIBLE, amount, count, pieces, when
 
 # Controls, lone surrogates, and what is invisible or reorders text, as it could a payee's name.
@@ -22,12 +23,13 @@ _EXACT = msgspec.json.Encoder(decimal_format="number")
 # A tone is a colour together with a sign.
 _TONES = {
     "good": "ok committed approved happened ALLOW OK CLEAN",
-    "wait": "pending_review in_doubt paused running compensating warning "
+    "wait": "pending_review in_doubt paused running compensating expired warning "
     "HUMAN_REVIEW WATCH ALERT NEEDS_REVIEW IN_PROGRESS",
-    "bad": "blocked rejected failed compensation_failed error refused interrupted BLOCK UNVERIFIED FINDINGS REFUSED",
+    "bad": "blocked rejected failed compensation_failed error crashed refused interrupted "
+    "BLOCK UNVERIFIED FINDINGS REFUSED",
     "back": "compensated ROLLBACK RECOVERED",
 }
-_TONE_OF = {word: tone for tone, words in _TONES.items() for word in words.split()}
+_TONE_OF = {word: tone for tone, words in _TONES.items() for word in words.split()} | {"reversal pending": "wait"}
 
 
 class _Verbatim:
@@ -118,5 +120,6 @@ def environment() -> jinja2.Environment:
     templates.filters.update(
         verbatim=_Verbatim, pretty=_pretty, spaced=_spaced, clip=_clip, span=span, when=_when, ago=_ago
     )
+    templates.filters.update(standing=standing)
     templates.filters.update(counted=count, prose=_prose, amount=amount, tone=lambda word: _TONE_OF.get(word, "plain"))
     return templates

@@ -14,6 +14,7 @@ from auditable_ledger.signers import fleet_of
 from auditable_ledger.verify import lineage_of, snapshot
 
 from .. import evidence
+from ..report import checks
 from .site import Row, Site, site_of, text
 
 _VERIFY_SECONDS = 86_400  # it reads every record, and the person chose to wait
@@ -36,7 +37,7 @@ def _page(site: Site, status: int = 200, shown: Row | None = None) -> Response:
     values: Row = {"verified": None, "error": None, "typed": {}} | (shown or {})
     # This page must work on a damaged ledger, so it asks no more of it than it needs.
     try:
-        waiting = len(site.open_reviews())
+        waiting = len(site.waiting())
     except LedgerError:
         waiting = 0
     return site.render("integrity.html", status, waiting=waiting, signed=_signed(site), now=clock.now(), **values)
@@ -54,6 +55,10 @@ async def _verify(request: Request) -> Response:
         verified = await site.ask({"key": key, "checkpoints": notes}, _VERIFY_SECONDS)
     except ValueError as error:
         return await run_in_threadpool(_page, site, 400, {"error": f"Nothing was checked: {error}", "typed": form})
+    if verified["ok"]:
+        checks.passed(site.directory)
+    else:
+        checks.failed(site.directory, VerificationError(verified["cause"], verified["seq"]), pinned=bool(key or notes))
     verified |= {"key_confirmed": bool(key), "extends": len(notes)}
     return await run_in_threadpool(_page, site, 200, {"verified": verified, "typed": form})
 

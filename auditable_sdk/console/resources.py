@@ -1,5 +1,6 @@
 """Resources by name; one resource's history; and everything that rested on it."""
 
+import json
 import time
 from collections.abc import Iterator
 from datetime import date, timedelta
@@ -13,6 +14,7 @@ from auditable_ledger import reader
 from auditable_ledger.querying import TookTooLong
 
 from ..analysis.blame import blame
+from ..gate.review_queue import standing
 from .site import PAGE, Row, number, site_of, text
 
 _END = "\U0010ffff"
@@ -25,13 +27,15 @@ _HALF = f"""SELECT * FROM (SELECT * FROM touches WHERE resource = :name AND mode
     AND (at, step_id, mode) < (:at, :step, :mode) ORDER BY at DESC, step_id DESC LIMIT {PAGE + 1}) AS half"""
 # An observed read that gates may rest on holds the resource's state as its record's result.
 _HISTORY = f"""SELECT t.at, t.mode, t.grade, t.step_id, t.run_id, s.name, s.kind, s.action_id,
-    coalesce(a.status, s.status) AS status,
+    coalesce(a.status, s.status) AS status, a.approved_until, a.rejected,
     (SELECT substr(result, 1, 300) FROM payloads
         WHERE seq = t.seq AND t.mode = 'read' AND t.grade = 'observed' AND t.scope IS NOT NULL) AS state,
     (SELECT substr(args, 1, 300) FROM payloads WHERE seq = s.seq) AS args
 FROM ({_HALF.format("read")} UNION ALL {_HALF.format("write")}) AS t
 LEFT JOIN step_rows AS s USING (step_id) LEFT JOIN actions AS a ON a.action_id = s.action_id AND a.step_id = s.step_id
 ORDER BY t.at DESC, t.step_id DESC, t.mode DESC LIMIT {PAGE + 1}"""
+_ACTIONS = """SELECT action_id, status, approved_until, rejected FROM actions
+WHERE action_id IN (SELECT value FROM json_each(?))"""
 _QUARANTINES = """SELECT * FROM quarantines WHERE released_at IS NULL AND (resource = ?1
     OR resource = substr(?1, 1, length(resource) - 1) || '*')"""
 
@@ -99,8 +103,10 @@ def _rested(request: Request) -> Response:
             found = None
     actions = [step for step in found or () if step.action_id]
     ordered = [*actions, *(step for step in found or () if not step.action_id)]
+    listed = site.rows(_ACTIONS, [json.dumps([step.action_id for step in actions[start : start + PAGE]])])
     return site.render(
         "rested.html",
+        standings={row["action_id"]: standing(row) for row in listed},
         stopped=site.seconds if found is None else None,
         rows=ordered[start : start + PAGE],
         start=start,

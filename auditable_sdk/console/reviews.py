@@ -10,18 +10,17 @@ from starlette.routing import Route
 
 from ..gate import review
 from ..gate.errors import LedgerUnavailable
-from .cases import DOUBTFUL, Case, cases
+from ..gate.review_queue import IN_DOUBT
+from .cases import Case, cases
 from .display import link
-from .site import LAST_SEQ, PAGE, SEQS, Row, Site, StillWorking, number, site_of, text
+from .site import LAST_SEQ, PAGE, Row, Site, StillWorking, number, site_of, text
 
 _CARDS = 10
 
-_UNASKED = f"""SELECT action_id, gate, key, status FROM actions AS a
-WHERE {DOUBTFUL}
-    AND NOT EXISTS (SELECT 1 FROM reviews WHERE action_id = a.action_id AND decision IS NULL)
-ORDER BY status, seq LIMIT {PAGE}"""
-_DECIDED = f"""SELECT r.*, a.gate, a.key, a.status, a.cost FROM reviews AS r CROSS JOIN actions AS a USING (action_id)
-WHERE r.seq < ? AND decision IS NOT NULL ORDER BY r.seq DESC LIMIT {PAGE + 1}"""
+_REVIEWS = """SELECT r.*, a.gate, a.key, a.status, a.approved_until, a.rejected
+FROM reviews AS r CROSS JOIN actions AS a USING (action_id)"""
+_DECIDED = f"{_REVIEWS} WHERE r.seq < ? AND decision IS NOT NULL ORDER BY r.seq DESC LIMIT {PAGE + 1}"
+_LAST_REVIEW = f"{_REVIEWS} WHERE r.action_id = ? ORDER BY r.seq DESC LIMIT 1"
 _STEPS = f"""SELECT * FROM step_rows WHERE run_id = ? AND action_id = ? ORDER BY started_at NULLS FIRST LIMIT {PAGE}"""
 
 
@@ -32,7 +31,7 @@ class _Refused(Exception):
 
 
 def queue_version(site: Site) -> str:
-    return str(zlib.crc32(json.dumps([site.open_reviews(), site.rows(_UNASKED)]).encode()))
+    return str(zlib.crc32(json.dumps(site.waiting()).encode()))
 
 
 def version_of(site: Site, action_id: str) -> str:
@@ -42,18 +41,16 @@ def version_of(site: Site, action_id: str) -> str:
 def _queue(request: Request) -> Response:
     site, start = site_of(request), number(request, "from", 0)
     version = queue_version(site)
-    waiting = [seq for seq in site.open_reviews() if seq >= start]
-    sql = f"SELECT action_id FROM reviews WHERE seq IN ({SEQS.format('?')}) ORDER BY seq"
-    shown = cases(site, [row["action_id"] for row in site.rows(sql, [json.dumps(waiting[:_CARDS])])])
-    done = site.rows("SELECT action_id, gate, key, status FROM actions WHERE action_id = ?", [text(request, "done")])
+    waiting = [row for row in site.waiting() if row["seq"] >= start]
+    shown = cases(site, [row["action_id"] for row in waiting[:_CARDS]])
+    done = site.rows(_LAST_REVIEW, [text(request, "done")])
     return site.render(
         "reviews.html",
         version=version,
-        cases=[case for case in shown if case.answers],
-        unasked=site.rows(_UNASKED),
-        done=done[0] if done else None,
+        cases=[case for case in shown if case.waits],
+        done=done[0] if done and done[0]["decided_by"] and done[0]["status"] not in IN_DOUBT else None,
         start=start,
-        later=waiting[_CARDS] if len(waiting) > _CARDS else None,
+        later=waiting[_CARDS]["seq"] if len(waiting) > _CARDS else None,
     )
 
 
@@ -97,11 +94,15 @@ def _decide(request: Request) -> Response:
 def _check(site: Site, case: Case, form: Row) -> None:
     if form.get("rev") != str(case.row["rev"]):
         raise _Refused(409, "Nothing was recorded: this action changed after you opened it. This is how it stands now.")
+    if form.get("answer") == "reject" and case.waits and "reversed" in case.answers and case.reversible is False:
+        raise _Refused(400, "Nothing was recorded: this gate cannot reverse it. Reverse it by hand, and say so.")
     if form.get("answer") not in case.answers:
         raise _Refused(400, f"Nothing was recorded: that is no answer for an action that is {case.row['status']}.")
     if not form.get("by", "").strip():
         raise _Refused(400, "Nothing was recorded: a decision needs your name.")
-    if form.get("state") and form["state"] != case.digest(site.keys.form) and not form.get("regardless"):
+    if case.live and not form.get("state"):
+        raise _Refused(409, "Nothing was recorded: that page did not show the live state. This one does. Look again.")
+    if form.get("state", "") != case.digest and not form.get("regardless"):
         why = "moved after you opened this" if case.live else "could not be read again"
         raise _Refused(409, f"Nothing was recorded: the live state {why}. Look again before you decide.", moved=True)
 
@@ -122,8 +123,12 @@ def _record(site: Site, case: Case, form: Row) -> None:
     note = form.get("note", "").replace("\r\n", "\n").strip() or None
     signed: Row = {"by": form["by"], "note": note, "rev": case.row["rev"]}
     try:
-        if answer in ("approve", "reject"):
+        if answer == "approve" and case.live and form["state"] == case.digest:
+            site.with_sources(lambda: review.approve_shown(action_id, case.latest, **signed))
+        elif answer in ("approve", "reject"):
             (review.approve if answer == "approve" else review.reject)(action_id, **signed)
+        elif answer == "reversed":
+            review.resolve(action_id, reversed=True, **signed)
         else:  # it reads the sources once more
             happened = answer == "happened"
             site.with_sources(lambda: review.resolve(action_id, happened=happened, result=result, **signed))

@@ -6,15 +6,17 @@ A filter with few matches starts from them instead.
 """
 
 import json
+from collections import Counter
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from auditable_ledger.stores.schema import FAILED, REFUSED, REVERSED
+from auditable_ledger.stores.schema import FAILED, REFUSED, REVERSED, UNFINISHED
 
-from .cases import DOUBTFUL
+from ..gate.review_queue import DOUBTFUL, standing
+from ..report.endings import CRASHED, ending
 from .site import LAST_SEQ, PAGE, SEQS, Row, Site, number, site_of, text
 
 STRETCH = 20_000  # records
@@ -25,12 +27,20 @@ def _with_action(condition: str) -> str:
     return f"EXISTS (SELECT 1 FROM actions WHERE run_id = runs.run_id AND {condition})"
 
 
+# These have an index in the order of the list.
+_BY_STATUS = {
+    "running": ("Running", f"{UNFINISHED} AND status = 'running'"),
+    "paused": ("Paused", f"{UNFINISHED} AND status = 'paused'"),
+    "crashed": ("Crashed", f"{UNFINISHED} AND {CRASHED}"),
+    "interrupted": ("Interrupted", f"{UNFINISHED} AND status = 'interrupted'"),
+}
 _FILTERS = {
     "": ("All runs", "true"),
+    **_BY_STATUS,
     "review": (
         "Waiting for a person",
         f"""runs.run_id IN (SELECT run_id FROM reviews CROSS JOIN actions USING (action_id)
-            WHERE reviews.seq IN ({SEQS.format(":open")}))""",
+            WHERE reviews.seq IN ({SEQS.format(":open")}) UNION SELECT run_id FROM actions WHERE {DOUBTFUL})""",
     ),
     "acted": ("With a gated action", _with_action("true")),
     "blocked": ("Blocked or rejected", _with_action(REFUSED)),
@@ -55,6 +65,8 @@ WHERE r.seq < :before AND r.seq >= :floor AND {} ORDER BY r.seq DESC LIMIT :want
 # Sorted first, so that the conditions are tried only until the page is full.
 _REST = """SELECT * FROM (SELECT * FROM runs WHERE seq < :before ORDER BY seq DESC LIMIT -1) AS runs
 WHERE {} ORDER BY seq DESC LIMIT :wanted"""
+_TALLY = """SELECT status, approved_until, rejected, count(*) AS n FROM actions WHERE run_id = ?
+GROUP BY 1, 2, 3 ORDER BY 1"""
 _FEW = "SELECT * FROM runs WHERE seq < :before AND {} ORDER BY seq DESC LIMIT :wanted"
 
 
@@ -65,7 +77,7 @@ def _find(site: Site, search: str, show: str, before: int) -> list[Row]:
     with site.reading() as query:
         (end,) = query("SELECT coalesce(max(seq), -1) + 1 AS seq FROM records", ())
         floor = min(before, end["seq"]) - STRETCH
-        if show in ("review", "doubt"):  # few, and found without a walk
+        if show in ("review", "doubt", *_BY_STATUS):  # found without a walk
             rows = list(query(_FEW.format(condition), params))
         elif show in _INDEXED and not list(query(f"{_INDEXED[show]} LIMIT 1 OFFSET {FEW}", ())):
             rows = list(query(_FEW.format(f"runs.run_id IN ({_INDEXED[show]}) AND {searched}"), params))
@@ -76,9 +88,12 @@ def _find(site: Site, search: str, show: str, before: int) -> list[Row]:
         for row in rows:
             run = [row["run_id"]]
             (size,) = query("SELECT count(*) AS steps FROM step_rows WHERE run_id = ?", run)
-            tally = "SELECT status, count(*) AS n FROM actions WHERE run_id = ? GROUP BY 1 ORDER BY 1"
+            tally: Counter[str] = Counter()
+            for alike in query(_TALLY, run):
+                tally[standing(alike)] += alike["n"]
             first = "SELECT name FROM step_rows WHERE step_id = ?"  # a call outside any run gives its id to its run
-            row.update(size, actions=list(query(tally, run)), calls=[step["name"] for step in query(first, run)])
+            row.update(size, ending=ending(query, row))
+            row.update(actions=tally, calls=[step["name"] for step in query(first, run)])
     return rows
 
 

@@ -24,6 +24,7 @@ _MOST_LINES = 60
 _LISTED = 10
 
 _RUN = "SELECT (SELECT count(*) FROM step_rows WHERE run_id = ?1) AS steps FROM runs WHERE run_id = ?1"
+_END = "SELECT status, ended_at FROM runs WHERE run_id = ?"
 _STEP = """SELECT s.*, (SELECT json_extract(body, '$.payload') IS NOT NULL AND p.seq IS NULL
     FROM records AS r LEFT JOIN payloads AS p USING (seq) WHERE r.seq = s.seq) AS erased
 FROM steps AS s WHERE step_id = ? AND run_id = ?"""
@@ -42,7 +43,7 @@ class Line(NamedTuple):
 
 def version_of(site: Site, run_id: str) -> str:
     with site.reading() as query:
-        return str(version(query, run_id))
+        return str([version(query, run_id), *(tuple(row.values()) for row in query(_END, [run_id]))])
 
 
 def _timeline(site: Site, report: AuditReport, focus: str | None) -> tuple[list[Line], float]:
@@ -67,6 +68,7 @@ def _step(site: Site, report: AuditReport, step_id: str) -> Row:
     place = next((step.step for step in steps if step.step_id == step_id), None)
     return row | {
         "place": place,
+        "status": row["status"] if place is None else steps[place].status,
         "touches": site.rows(_TOUCHES, [step_id]),
         "action_status": None if place is None else steps[place].action_status,
         "rests_on": [*{e.target: (e, steps[e.target]) for e in edges if e.source == place}.values()],
@@ -98,7 +100,7 @@ def _run(request: Request) -> Response:
         seconds=seconds,
         step=focus and _step(site, report, focus),
         bands=heat.bands(report.nine["trajectory"]) if report.nine else [],
-        dimensions=prose.language().dimensions,
+        dimensions=prose.of_recorded_runs().dimensions,
     )
 
 

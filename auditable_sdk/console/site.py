@@ -2,20 +2,25 @@
 
 import concurrent.futures
 import contextlib
+import contextvars
 import json
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
-from auditable_ledger import reader
+from auditable_ledger import clock, reader
+from auditable_ledger.errors import LedgerError
+from auditable_ledger.stores.schema import RARE, WAITING
 
 from ..capture import settings
+from ..gate.review_queue import UNASKED
 from ..integrations import confined
+from ..report.checks import last_failure
 from . import display
 from .guard import Keys
 
@@ -26,6 +31,20 @@ PAGE = 50
 LAST_SEQ = 2**62
 SEQS = "SELECT CAST(value AS BIGINT) FROM json_each({})"  # those in a parameter, which is a JSON list
 _QUESTIONS_AT_ONCE = 3
+
+_EPOCH = f"""SELECT (SELECT count(*) FROM records WHERE {RARE} AND kind = 'erasure') AS erasures,
+    (SELECT count(*) FROM actions WHERE {WAITING} AND status = 'approved' AND approved_until <= ?) AS expired"""
+
+
+class Epoch(NamedTuple):
+    """What can outdate any page, with no new record of what it shows. It is read before the page's own data."""
+
+    erasures: int | None = None
+    expired: int | None = None
+
+
+_UNKNOWN = Epoch()
+epoch = contextvars.ContextVar("epoch", default=_UNKNOWN)
 
 
 class Site:
@@ -55,6 +74,22 @@ class Site:
         for row in self.rows(sql, params):
             return row
         raise HTTPException(404, f"This ledger has no {what}.")
+
+    def epoch(self) -> Epoch:
+        try:
+            return Epoch(**self.rows(_EPOCH, [clock.now()])[0])
+        except (LedgerError, OSError):  # the page will say why, if it needs the ledger
+            return _UNKNOWN
+
+    def waiting(self) -> list[Row]:
+        """The `seq` and `action_id` of all that waits for a person, oldest first."""
+        sql = f"""SELECT seq, action_id FROM reviews WHERE seq IN ({SEQS.format("?")}) AND decision IS NULL
+            UNION ALL SELECT seq, action_id FROM actions WHERE {UNASKED} ORDER BY 1"""
+        return self.rows(sql, [json.dumps(self.open_reviews())])
+
+    def warning(self) -> str:
+        failure = last_failure(self.directory)
+        return str(display.visible(f"{failure} Trust nothing here until a check passes.")) if failure else ""
 
     def open_reviews(self) -> list[int]:
         """Each one's `seq`, oldest first. No index finds them, so the table is read once and then followed."""
@@ -92,7 +127,9 @@ class Site:
             "root": f"/{self.keys.place}/",
             "directory": self.directory.shown,
             "has_ledger": self.directory.has_tables(),
-            "waiting": len(self.open_reviews()) if waiting is None else waiting,
+            "waiting": len(self.waiting()) if waiting is None else waiting,
+            "warning": self.warning(),
+            "epoch": epoch.get(),
         }
         return HTMLResponse(self._templates.get_template(template).render(shared | values), status)
 

@@ -22,7 +22,8 @@ FROM actions ORDER BY seq DESC LIMIT 100""",
 FROM actions WHERE status = 'blocked' ORDER BY seq DESC""",
     "What was reversed?": """SELECT changed_at, gate, key, cost, reason, action_id
 FROM actions WHERE status = 'compensated' ORDER BY changed_at DESC""",
-    "What did each day cost?": """SELECT date(started_at) AS day, gate, count(*) AS actions, round(sum(cost), 2) AS cost
+    "What did each day cost?": """SELECT date(started_at) AS day, gate, count(*) AS actions,
+    round(sum(cost), 2) AS known_cost, count(*) - count(cost) AS unknown_costs
 FROM actions WHERE status = 'committed' GROUP BY 1, 2 ORDER BY 1 DESC, 2""",
     "Who decided what?": """SELECT decided_at, decided_by, decision, key, cost, note, action_id
 FROM reviews JOIN actions USING (action_id)

@@ -1,11 +1,15 @@
 """What a reviewer is shown: the call, what the agent saw, what is true now, and the difference."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 
 import msgspec
 
+from auditable_ledger import clock
 from auditable_ledger.record import decode_states
+from auditable_ledger.stores.schema import WAITING
 
 from ..capture.codec import capture_text
 from ..capture.reading import query
@@ -13,7 +17,18 @@ from . import journal, scope
 from .changes import describe_changes
 from .recorded import WAS_ERASED, Moment, Recorded, load
 from .runner import Runner
+from .verdicts import joined
 from .world import Live, Obstacle
+
+IN_DOUBT = "in_doubt", "compensation_failed"
+DOUBTFUL = f"{WAITING} AND status IN {IN_DOUBT}"  # SQLite uses a partial index only if its condition is repeated
+# These wait for a person too, though only a sweep or a retry would open their reviews.
+UNASKED = f"""{DOUBTFUL}
+    AND NOT EXISTS (SELECT 1 FROM reviews WHERE action_id = actions.action_id AND decision IS NULL)"""
+
+_WAITING = f"""SELECT seq, action_id, r.reason, opened_at, states, 0 AS unasked
+FROM reviews AS r LEFT JOIN payloads USING (seq) WHERE decision IS NULL
+UNION ALL SELECT seq, action_id, error, changed_at, NULL, 1 FROM actions WHERE {UNASKED} ORDER BY 1"""
 
 
 @dataclass(frozen=True)
@@ -28,19 +43,46 @@ class Review:
     opened_at: str
     answers: list[str]
     args: Any
+    # What the run read. The gate's other resources are `unread`, and their `difference` is from its own reading.
     snapshot: dict[str, Any]
+    unread: list[str]
     latest: dict[str, Any]
     # True if `latest` was read just now. Otherwise it is the last state that the ledger holds for this action.
     live: bool
     difference: str
+    # If `live`, the state's `digest`. If not, and its gate is imported, why it could not be read.
+    state: str | None
+    obstacle: str | None
+
+
+def standing(action: Mapping[str, Any]) -> str:
+    """The status in a row of `actions`, unless that would mislead."""
+    if action["status"] == "approved" and (action["approved_until"] or "") <= clock.now():
+        return "expired"
+    return "reversal pending" if action["status"] == "committed" and action["rejected"] else str(action["status"])
+
+
+def doubt_of(status: str) -> str:
+    return f"nobody knows whether {'it' if status == 'in_doubt' else 'its reversal'} happened"
+
+
+def answers(status: str, *, in_review: bool, reversible: bool | None) -> list[str]:
+    """The decisions that apply. To resolve a committed action is to say that it was reversed by hand."""
+    if status in IN_DOUBT:
+        return ["resolve"]
+    if status != "committed":
+        return ["approve", "reject"] * in_review
+    return ["approve"] * in_review + ["reject"] * (in_review and reversible is not False) + ["resolve"]
+
+
+def digest(state: Moment) -> str:
+    """Names a state that was shown, so that a decision can say which it rests on."""
+    return sha256(msgspec.json.encode(state, order="sorted")).hexdigest()[:32]
 
 
 def open_reviews() -> list[Review]:
-    """Oldest first. The live state is read for each review whose gate and sources are imported."""
-    rows = query(
-        """SELECT action_id, r.reason, opened_at, states FROM reviews AS r LEFT JOIN payloads USING (seq)
-        WHERE decision IS NULL ORDER BY seq"""
-    )
+    """All that waits for a person, oldest first. The live state is read where the gate and sources are imported."""
+    rows = query(_WAITING)
     if not rows:
         return []
     found = _with_live_states([row["action_id"] for row in rows])
@@ -71,7 +113,10 @@ async def _live_state(live: Live, recorded: Recorded) -> Moment | str:
 
 
 def _review(recorded: Recorded, row: dict[str, Any], state: Moment | str) -> Review:
-    stored, moments, snapshot = recorded.stored, recorded.moments, recorded.moments["snapshot"]
+    stored, moments = recorded.stored, recorded.moments
+    snapshot = decode_states((stored.intent and stored.intent.states) or "{}").get("snapshot", {})
+    reversible = recorded.gate.compensate is not None if recorded.gate else recorded.detail.reversible
+    reason = joined(doubt_of(stored.status), row["reason"]) if row["unasked"] else row["reason"]
     last_recorded = decode_states(row["states"] or "{}").get("now") or moments.get("after") or moments["before"]
     latest = last_recorded if isinstance(state, str) else state
     return Review(
@@ -79,14 +124,17 @@ def _review(recorded: Recorded, row: dict[str, Any], state: Moment | str) -> Rev
         gate=stored.gate,
         key=recorded.detail.key,
         status=stored.status,
-        reason=row["reason"] or (WAS_ERASED if recorded.erased else None),
+        reason=reason or (WAS_ERASED if recorded.erased else None),
         opened_at=row["opened_at"],
-        answers=["approve", "reject"] if stored.status in ("pending_review", "committed") else ["resolve"],
+        answers=answers(stored.status, in_review=True, reversible=reversible),
         args=msgspec.json.decode(stored.intent.args) if stored.intent and stored.intent.args else None,
         snapshot=_as_json(recorded, snapshot),
+        unread=[*dict.fromkeys(resource for alias, resource in recorded.reads.items() if alias not in snapshot)],
         latest=_as_json(recorded, latest),
         live=latest is state,
-        difference=describe_changes(recorded.reads, snapshot, latest),
+        difference=describe_changes(recorded.reads, moments["before"] | snapshot, latest),
+        state=None if isinstance(state, str) else digest(state),
+        obstacle=state if isinstance(state, str) and recorded.gate else None,
     )
 
 

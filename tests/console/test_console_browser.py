@@ -1,6 +1,7 @@
 """The console in real Chromium."""
 
 import http.server
+import re
 import threading
 from decimal import Decimal
 
@@ -9,7 +10,9 @@ from playwright.sync_api import expect, sync_playwright
 
 import auditable_sdk as audit
 import support
+from auditable_sdk import evidence
 from auditable_sdk.console.display import link as address
+from commands_in_process import run
 from console_scene import MARKUP, busy_day, console
 
 OFFLINE = "gpu quic background-networking component-update sync"
@@ -156,6 +159,55 @@ def test_a_run_updates_live_and_its_graph_works_by_keyboard_and_by_click(desk, p
     expect(page.locator("#step h2")).to_have_text("0. get_budget")
     page.locator(".run-graph a", has_text="3. echo").click()
     expect(page.locator("#step")).to_contain_text('"later"')
+
+
+def test_what_is_erased_leaves_every_open_page(desk, page):
+    held = desk.handle("Private", "2500", payee="Private Person")
+    desk.handle("Private-2", "10", payee="Private Person")
+    addresses = [
+        f"action?id={held}",
+        "reviews",
+        "run?id=invoice-Private",
+        "resource?name=payment/Private-2",
+        "rested?name=budget/ops",
+    ]
+    addresses.append(address("sql", q="select args from actions"))
+    tabs = [page.context.new_page() for _ in addresses]
+    for tab, found in zip(tabs, addresses, strict=True):
+        tab.goto(page.root + found)
+    shown = ["Private Person", "Private Person", "pay/Private", "Private Person", "pay/Private", "Private Person"]
+    for tab, words in zip(tabs, shown, strict=True):
+        expect(tab.locator("main")).to_contain_text(words)
+    tabs[0].get_by_label("Note").fill("half a thought")
+    evidence.erase(text="Private Person", by="privacy", force=True)
+    for tab in tabs:
+        expect(tab.locator("main")).not_to_contain_text(re.compile("Private Person|pay/Private"))
+        assert "pay/Private" not in tab.title() and "does not answer" not in tab.inner_text("body")
+    expect(tabs[3].get_by_role("heading")).to_have_text("Not found")
+
+
+def test_another_customers_erasure_keeps_what_was_typed_and_what_the_decision_is_for(desk, page):
+    desk.handle("1", "10", "research", payee="Private Person")
+    desk.handle("2", "2500")
+    page.reload()
+    page.get_by_label("Your name").fill("controller")
+    desk.budgets["ops"]["owner"] = "someone new"
+    evidence.erase(text="Private Person", by="privacy", force=True)
+    expect(page.locator("main")).to_contain_text("someone new")
+    expect(page.get_by_label("Your name")).to_have_value("controller")
+    page.get_by_role("button", name="Approve").click()
+    expect(page.get_by_role("alert")).to_contain_text("the live state moved")
+
+
+def test_an_open_page_learns_of_a_failed_check_and_of_one_that_passes(ledger, desk, page):
+    desk.handle("1", "10")
+    page.goto(page.root + "sql")
+    for cost, exit in (1, 1), (10, 0):
+        support.stop_ledger()
+        with support.database(ledger) as db:
+            db.execute(f"update actions set cost = {cost}")
+        run("verify", exit=exit)
+        expect(page.get_by_role("alert")).to_have_count(exit)
 
 
 # Each piece of text whose contrast with what lies behind it is under WCAG's 4.5, and each field with no label.

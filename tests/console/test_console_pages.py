@@ -61,7 +61,8 @@ def test_a_run_marks_its_keystone_stale_edge_and_reversal_in_words(desk, client)
     busy_day(desk)
     page = Page(client.get("run?id=invoice-4469"))
     assert "RECOVERED" in page.text and "0. get_budget keystone" in page.text and "2. pay reversed stale" in page.text
-    assert {"g-edge g-stale", "g-edge g-reverses", "low-3 red-line"} <= {found.get("class") for _, found in page.tags}
+    assert {"g-edge g-stale", "g-edge g-reverses"} <= {found.get("class") for _, found in page.tags}
+    assert "red-line" in client.get("run?id=invoice-4472").text and "ALERT" not in page.text
     step = support.column("select step_id from actions where key = 'pay/4469'")[0]
     text = Page(client.get(f"run?id=invoice-4469&step={step}")).text
     assert "Rests on 0. get_budget stale Resting on it 3. refund reversal Arguments" in text

@@ -10,15 +10,7 @@ import auditable_sdk as audit
 import support
 from auditable_sdk import evidence
 from auditable_sdk.gate import definition, review
-from console_scene import Page, console, visitor
-
-
-def form_of(client, address="reviews"):
-    return Page(client.get(address)).forms[0] | {"by": "finance"}
-
-
-def decide(client, form, answer, status=200, **fields):
-    return Page(client.post("decide", data=form | {"answer": answer} | fields), status)
+from console_scene import Page, console, decide, form_of, visitor
 
 
 def test_a_review_shows_arguments_and_each_field_against_the_live_state(desk, client):
@@ -162,9 +154,8 @@ def test_doubt_is_resolved_either_way(desk, client):
 def test_a_doubt_that_awaits_its_reconcile_is_listed_and_can_be_resolved(ledger, client):
     send = audit.gate(name="send", policy=support.allow, reconcile=lambda action: None)(lambda: 1 / 0)
     pytest.raises(ZeroDivisionError, send)
-    page = Page(client.get("reviews"))
-    assert "In doubt, with no review yet: send" in page.text
-    decide(client, form_of(client, next(link for link in page.links if link.startswith("action"))), "did_not_happen")
+    assert "Why it waits nobody knows whether it happened" in Page(client.get("reviews")).text
+    decide(client, form_of(client), "did_not_happen")
     assert support.statuses() == ["failed"]
 
 

@@ -76,7 +76,8 @@ def test_a_spreadsheet_neither_runs_nor_converts_a_cell(ledger):
             pass
     export("-o", "Runs.CSV")
     assert Path("Runs.CSV").read_bytes().startswith(b"\xef\xbb\xbfseq,at,")
-    assert [row["run_id"] for row in sheet("Runs.CSV")[opening_records() :]] == [f"'{name}" for name in risky] + plain
+    names = [row["run_id"] for row in sheet("Runs.CSV") if row["kind"] == "run"]
+    assert names == [f"'{name}" for name in risky] + plain
 
 
 def test_a_cell_too_long_for_excel_is_cut(ledger):

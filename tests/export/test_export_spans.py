@@ -14,14 +14,15 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 import auditable_sdk as audit
 from auditable_ledger import clock
-from auditable_ledger.record import Body, Entry, Step
+from auditable_ledger.record import Body, Change, Entry, Step
 from auditable_sdk.capture.recording import observe
 from auditable_sdk.cli import main
+from auditable_sdk.report.audit import build
 from auditable_sdk.report.export import records, settings
 from auditable_sdk.report.export.errors import BadSetting
 from exporting import export, pay_an_invoice, record_step
 from otlp_receiver import PROTOBUF, receiving
-from support import column, deny, echo, finish, needs_approval, program, python, spawn, wait_until
+from support import client, column, deny, echo, finish, needs_approval, program, python, spawn, wait_until
 
 ROOT = "invoke_agent payables"
 INVOICE = [
@@ -62,6 +63,27 @@ def test_a_receiver_gets_the_spans_with_parents_intact(payments, receiver, monke
     assert pay.raw.start_time_unix_nano == round(datetime.fromisoformat(started).timestamp() * 1e6) * 1000
     assert root.raw.start_time_unix_nano < pay.raw.start_time_unix_nano < pay.raw.end_time_unix_nano
     assert pay.raw.end_time_unix_nano < root.raw.end_time_unix_nano
+
+
+def test_a_run_that_crashed_is_an_error_at_its_root(ledger, receiver):
+    with pytest.raises(KeyError), audit.run("r", agent="payables"):
+        echo(1)
+        raise KeyError("private")
+    send(receiver)
+    (root,) = receiver.named(ROOT)
+    assert receiver.tree() == [ROOT, f"{ROOT} > execute_tool echo"]
+    assert (root.attributes["error.type"], root.raw.status.message) == ("KeyError", "KeyError")
+
+
+def test_a_note_that_an_action_has_settled_is_no_event(payments, receiver):
+    pay_an_invoice(payments)
+    action, run = audit.query("select action_id, run_id from actions")[0].values()
+    change = Change(action, "committed", rev=2)
+    client().append(Entry(Body("settled", clock.new_id(), clock.now(), run, action=change)))
+    send(receiver)
+    last = json.loads(export().splitlines()[-1])
+    assert receiver.tree() == INVOICE and (last["kind"], last["action_status"]) == ("settled", None)
+    assert build(run).actions[0].unswept
 
 
 def test_payloads_are_sent_only_when_asked_for(payments, receiver):

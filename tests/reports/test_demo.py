@@ -23,12 +23,13 @@ def test_the_demo_reverses_its_payment_and_can_run_again(tmp_path):
         r"pay/4471 +2083\.2 +compensated +ROLLBACK .* remaining was 5000\.00, is 1200\.00",
         r"ops has \$1,200\.00",
         "Keystone: step 0, get_budget",
-        "OK: 10 records",
+        r"OK: \d+ records",
         r"report\.html\. Run invoice-4471: RECOVERED",
     ]
     assert re.search(".*".join(story), out, re.S), out
     assert (folder / "made-by-demo").exists()
     assert "| remaining **(changed)** | 5000.00 |" in (folder / "report.md").read_text()
+    assert not re.search("ALERT|Hold the output|Stop the agent", (folder / "report.md").read_text())
     assert "<strong>RECOVERED</strong>" in (folder / "report.html").read_text()
     assert '"pid": null' in cli("--dir", folder / "ledger", "ledger", "status", "--json")
 

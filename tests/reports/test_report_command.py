@@ -19,7 +19,7 @@ def paid(payments):
     with audit.run("paid"):
         payments.get_budget("ops")
         payments.pay("ops", "1", Decimal(10))
-    audit.flush()
+    audit.sweep()
 
 
 def test_with_no_run_it_takes_the_latest_with_an_action_or_else_the_latest(payments):

@@ -52,10 +52,13 @@ def rules(report):
     return [(found.auditor, found.rule, found.severity) for found in report.findings]
 
 
-def test_a_payment_that_stands_is_clean_and_still_watched(payments, ledger):
+def test_a_watched_payment_is_clean_once_a_sweep_has_let_it_stand(payments, ledger):
     with audit.run("r"):
         payments.get_budget("ops")
         payments.pay("ops", "1", Decimal(10))
+    report = build("r")
+    assert report.verdict == "IN_PROGRESS" and "No sweep has yet judged 1 watched action" in report.headline
+    audit.sweep()
     report = build("r")
     assert (report.verdict, report.findings, report.recoveries) == ("CLEAN", [], [])
     assert not report.actions[0].comparisons[0].changed and not any(edge.stale for edge in report.graph.edges)

@@ -208,9 +208,11 @@ def test_a_long_run_folds_without_losing_a_step_or_what_matters():
 
 def test_a_long_report_fits_a_pull_request_with_the_urgent_first_and_the_html_has_it_all(marked_up):
     [action], finding = marked_up.actions, marked_up.findings[0]
-    plain = replace(action, status="committed", verdict="ALLOW", comparisons=[], step=None, args="x" * 999)
+    plain = replace(action, status="committed", standing="committed", verdict="ALLOW", comparisons=[], step=None)
+    plain = replace(plain, args="x" * 999)
     wide = replace(action, comparisons=action.comparisons * 30)
-    actions = [*[plain] * 300, *[wide] * 10, replace(action, gate="the_last", key="k", status="in_doubt")]
+    last = replace(action, gate="the_last", key="k", status="in_doubt", standing="in_doubt")
+    actions = [*[plain] * 300, *[wide] * 10, last]
     report = replace(marked_up, graph=long_graph(), actions=actions, findings=[finding] * 1000)
     text = markdown(report)
     assert len(text) <= MOST_CHARACTERS and "300 committed" in text and "## Integrity" in text

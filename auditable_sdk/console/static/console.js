@@ -23,7 +23,7 @@ function fillName() {
 }
 
 // What is about to be decided must never change under a person's hand, nor what they type or select.
-const deciding = () => main().querySelector("form.decide, [role=alert]") !== null;
+const deciding = () => main().querySelector("form.decide:not(details:not([open]) > *), [role=alert]") !== null;
 const busy = () => typing || !getSelection().isCollapsed || document.activeElement.matches("main :is(input, select)");
 
 function swap(fresh) {
@@ -34,26 +34,46 @@ function swap(fresh) {
   const opened = [...old.querySelectorAll("details")].map((details) => details.open);
   const details = fresh.querySelectorAll("details");
   if (details.length === opened.length) details.forEach((each, index) => (each.open = opened[index]));
-  old.dataset.version = fresh.dataset.version;
+  // A decision keeps its hidden fields too, so that it still counts only for what the page first showed.
+  const owner = (field) => `${field.form.querySelector("[name=id]")?.value} ${field.name}`;
+  const fields = (root) => [...root.querySelectorAll("input:not([type=checkbox]), textarea")];
+  const kept = new Map(deciding() || typing ? fields(old).map((field) => [owner(field), field.value]) : []);
+  for (const field of fields(fresh)) field.value = kept.get(owner(field)) ?? field.value;
+  Object.assign(old.dataset, fresh.dataset);
+  document.title = fresh.ownerDocument.title;
   old.replaceChildren(...fresh.childNodes);
   twins(old)[place]?.focus({ preventScroll: true });
   fillName();
 }
 
-async function get(address) {
-  const response = await fetch(address);
-  if (!response.ok) throw new Error(response.statusText);
-  return response;
+// Any page of the console will do, since "Not found" is the truth about a resource that was erased.
+async function refetched() {
+  const page = new DOMParser().parseFromString(await (await fetch(here())).text(), "text/html");
+  if (!page.querySelector("main")) throw new Error("that is no page of the console");
+  return page.querySelector("main");
 }
 
 async function look() {
-  const { version, waiting } = await (await get(main().dataset.pulse)).json();
+  const response = await fetch(main().dataset.pulse);
+  if (response.status === 503) return say("This page may be out of date: the ledger cannot be read.");
+  const { version, waiting, erasures, warning } = await response.json();
   Object.assign(document.getElementById("waiting"), { textContent: waiting, hidden: !waiting });
-  if (version === main().dataset.version) return say("");
+  const banner = document.getElementById("warning");
+  if (banner.firstChild.textContent !== warning) [banner.firstChild.textContent, banner.hidden] = [warning, !warning];
+  if (erasures !== null && String(erasures) !== main().dataset.erasures) {
+    // What was erased goes, whatever the person is doing, and even if the page cannot be had again.
+    const fresh = await refetched().catch((error) => {
+      main().replaceChildren(...main().querySelectorAll("link"));
+      throw error;
+    });
+    return swap(fresh);
+  }
+  if (main().querySelector("form[data-busy][aria-busy]")) return;
+  if ([undefined, version].includes(main().dataset.version)) return say("");
   if (deciding()) return say("Something has changed since this page was shown.", here());
   if (busy()) return say("");
-  const page = new DOMParser().parseFromString(await (await get(here())).text(), "text/html");
-  if (!busy()) swap(page.querySelector("main"));
+  const fresh = await refetched();
+  if (!busy() && !deciding()) swap(fresh);
   say("");
 }
 
@@ -84,4 +104,4 @@ document.addEventListener("submit", (event) => {
 });
 
 fillName();
-if (main().dataset.pulse) setTimeout(follow, PAUSE);
+setTimeout(follow, PAUSE);

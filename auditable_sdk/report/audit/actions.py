@@ -12,6 +12,7 @@ from auditable_ledger.reader import Query
 from auditable_ledger.record import Detail, Value, decode_body, decode_detail, decode_states
 
 from ...gate.changes import differences, plain
+from ...gate.review_queue import standing
 from .comparing import compare
 from .model import Action, Comparison, Recovery, Review
 
@@ -50,7 +51,7 @@ class Actions:
         is_indexed = not is_sqlite or list(query(_IS_INDEXED, []))
         for row in query(_CHANGES % (_OF_RUNS if is_indexed else _OF_RUNS_SCANNED), [runs]):
             body = decode_body(row["body"])
-            if body.action and body.action.id in self._calls:
+            if body.action and body.action.id in self._calls and body.kind != "settled":
                 self._changes[body.action.id].append(row | {"body": body})
         for row in rows:
             self.actions.append(action := self._action(row))
@@ -63,6 +64,9 @@ class Actions:
         watched = row["status"] == "committed" and (row["watch_until"] or "") > clock.now() and not row["rejected"]
         return Action(
             **{name: row[name] for name in ("gate", "key", "status", "verdict", "reason", "cost", "started_at")},
+            standing=standing(row),
+            unswept=row["status"] == "committed" and bool(row["watch_until"]) and not self._was_swept(id),
+            reversible=detail.reversible,
             blind=bool(row["blind"]),
             shadow=bool(row["shadow"]),
             rejected=bool(row["rejected"]),
@@ -80,6 +84,11 @@ class Actions:
             reviews=self._reviews[id],
             other_run=None if row["run_id"] == self._run else row["run_id"],
         )
+
+    def _was_swept(self, action_id: str) -> bool:
+        """Only a sweep's verdict, review or reversal follows a commit, or a person's answer to one."""
+        statuses = [change["body"].action.status for change in self._changes[action_id]]
+        return "committed" in statuses[:-1]
 
     def _moments(self, row: Row) -> dict[str, Moment]:
         """The state when it was judged and, if a sweep later objected, the last that one recorded."""
@@ -118,7 +127,7 @@ class Actions:
                 result = _json(row["result"])
                 yield Recovery(*what, "compensation", begun.by, status, body.at, reason, result, begun.step)
                 begun = None
-            elif before in ("in_doubt", "compensation_failed") and status != before:
+            elif before in ("in_doubt", "compensation_failed", "committed") and status != before:
                 reason = "; ".join(filter(None, [detail.reason, detail.note])) or None
                 result = _json(row["result"])
                 yield Recovery(

@@ -11,6 +11,7 @@ from ...capture import settings
 from ...capture.reading import catch_up, query
 from ...capture.resources import storable
 from .. import run_text
+from ..endings import ending
 from . import integrity, verdict
 from .actions import Actions
 from .findings import Audit
@@ -18,10 +19,9 @@ from .mishaps import is_paused
 from .model import Action, AuditReport, Edge, Finding, Keystone, RunGraph, Scope, Step
 from .words import count
 
-_RUN = """SELECT agent, started_at, (SELECT max(seq) + 1 FROM records) AS records, (
-    SELECT count(*) FROM step_rows AS s CROSS JOIN records AS r USING (seq) LEFT JOIN payloads AS p USING (seq)
-    WHERE s.run_id = ?1 AND p.seq IS NULL AND json_extract(r.body, '$.payload') IS NOT NULL
-) AS erased FROM runs WHERE run_id = ?1"""
+_RUN = "SELECT runs.*, (SELECT max(seq) + 1 FROM records) AS records FROM runs WHERE run_id = ?"
+_ERASED = """SELECT step_id FROM step_rows AS s CROSS JOIN records AS r USING (seq) LEFT JOIN payloads AS p USING (seq)
+WHERE s.run_id = ? AND p.seq IS NULL AND json_extract(r.body, '$.payload') IS NOT NULL"""
 _LATEST = (
     "SELECT run_id FROM runs WHERE run_id IN (SELECT run_id FROM actions) ORDER BY started_at DESC, seq DESC LIMIT 1",
     "SELECT run_id FROM runs ORDER BY started_at DESC, seq DESC LIMIT 1",
@@ -49,9 +49,11 @@ def build(run_id: str | None = None, *, verify: Scope | None = None) -> AuditRep
         analysis = analyze_run(run_id)
         with reader.reading(directory) as ask:
             [run] = ask(_RUN, [run_id])
+            word = run["ending"] = ending(ask, run)
+            erased = {row["step_id"] for row in ask(_ERASED, [run_id])}
             steps = {str(node.step_id): node.idx for node in analysis.graph.nodes}
             read = Actions(ask, run_id, steps, is_sqlite=not directory.store)
-            audit = Audit(ask, analysis, read.actions, read.details, run["erased"])
+            audit = Audit(ask, run, analysis, read.actions, read.details, erased)
     except (ValueError, TypeError, KeyError, QueryError):
         # What cannot be read was probably edited. If it was, that is the thing to say.
         if (checked := integrity.check(directory, run_id, "ledger")).ok is False:
@@ -59,30 +61,35 @@ def build(run_id: str | None = None, *, verify: Scope | None = None) -> AuditRep
         raise
     scope = verify or ("ledger" if run["records"] <= integrity.MOST_VERIFIED else "run")
     checked = integrity.check(directory, run_id, scope)
-    running = analysis.in_progress or is_paused(analysis.graph.nodes)
-    overall, headline = verdict.overall(read.actions, audit.findings, checked, running)
-    if run["erased"]:
-        headline += f" The payloads of {count(run['erased'], 'step')} were erased, so the auditors saw less."
+    is_dead = word in ("crashed", "interrupted")  # then its open steps will never end
+    running = word == "running" or (not is_dead and (analysis.in_progress or is_paused(analysis.graph.nodes)))
+    overall, headline = verdict.overall(read.actions, audit.findings, checked, word, running)
+    if erased:
+        headline += f" The payloads of {count(len(erased), 'step')} were erased, so the auditors saw less."
     if checked.ok is None:
         headline += " The ledger was not verified."
     return AuditReport(
         run_id=run_id,
         agent=run["agent"],
         started_at=run["started_at"],
+        status=run["status"],
+        ending=word,
+        ended_at=run["ended_at"],
+        error=run["error"],
         made_at=clock.now(),
         verdict=overall,
         headline=headline,
-        todo=verdict.todo(read.actions, audit.findings, checked, running),
+        todo=verdict.todo(read.actions, audit.findings, checked, word, running),
         actions=read.actions,
         recoveries=read.recoveries,
         keystone=_keystone(analysis),
         why=list(_why(analysis)),
         findings=audit.findings,
         auditors=audit.auditors,
-        graph=_graph(analysis, read, audit.findings),
+        graph=_graph(analysis, read, audit.findings, word == "interrupted"),
         integrity=checked,
         nine=audit.nine,
-        erased_steps=run["erased"],
+        erased_steps=len(erased),
     )
 
 
@@ -107,7 +114,7 @@ def _why(analysis: RunReport) -> Iterator[str]:
     yield from analysis.notes
 
 
-def _graph(analysis: RunReport, read: Actions, findings: list[Finding]) -> RunGraph:
+def _graph(analysis: RunReport, read: Actions, findings: list[Finding], interrupted: bool) -> RunGraph:
     nodes = analysis.graph.nodes
     position = {node.step_id: node.idx for node in nodes}
     actions: dict[int | None, Action] = {action.step: action for action in read.actions}
@@ -124,8 +131,9 @@ def _graph(analysis: RunReport, read: Actions, findings: list[Finding]) -> RunGr
     steps = []
     for node in nodes:
         action = actions.get(node.idx)
-        what = node.idx, str(node.step_id), node.kind, node.name or node.kind, node.agent, node.status or "ok"
-        action_id, action_status = (action.action_id, action.status) if action else (None, None)
+        status = "interrupted" if interrupted and node.status == "running" else node.status or "ok"
+        what = node.idx, str(node.step_id), node.kind, node.name or node.kind, node.agent, status
+        action_id, action_status = (action.action_id, action.standing) if action else (None, None)
         steps.append(Step(*what, node.parent, action_id, action_status, worst.get(node.idx)))
     edges = []
     for source, kind, target, grade, resource in analysis.graph.edges:

@@ -114,12 +114,12 @@ def _actions(actions: list[Action], room: Room) -> Iterator[Block]:
     shown, rest = ordered[: room.actions], ordered[room.actions :]
     yield from (_action(action, room) for action in shown)
     if rest:
-        statuses = ", ".join(f"{n:,} {status}" for status, n in Counter(a.status for a in rest).most_common())
+        statuses = ", ".join(f"{n:,} {status}" for status, n in Counter(a.standing for a in rest).most_common())
         yield More(f"{count(len(rest), 'more action')}: {statuses}.", [_action(a, room, open=False) for a in rest])
 
 
 def _urgency(action: Action) -> tuple[bool, bool, bool]:
-    fine = action.status == "committed" and action.verdict == "ALLOW"
+    fine = action.standing == "committed" and action.verdict == "ALLOW"
     return not needs_person(action), fine, not any(compared.changed for compared in action.comparisons)
 
 
@@ -141,6 +141,7 @@ def _action(action: Action, room: Room, *, open: bool = True) -> Card:
         "Review": " ".join(_reviews(action)),
         "When": when(action.started_at) + ("" if action.step is None else f", step {action.step}"),
         "Made in run": action.other_run,
+        "Swept": "No sweep's judgement of it is on record." if action.unswept else None,
         "Watched until": action.watched_until and when(action.watched_until),
         "Id": action.action_id,
     }
@@ -151,7 +152,7 @@ def _action(action: Action, room: Room, *, open: bool = True) -> Card:
     if (more := len(action.comparisons) - room.rows) > 0:
         body.append(f"It read {count(more, 'more resource')}, which the JSON report has.")
     anchor = None if action.step is None else f"step-{action.step}"
-    return Card(Heading(3, shortened(action.label), action.status, anchor), body, open)
+    return Card(Heading(3, shortened(action.label), action.standing, anchor), body, open)
 
 
 def _reviews(action: Action) -> Iterator[str]:

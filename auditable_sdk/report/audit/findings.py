@@ -1,6 +1,7 @@
 """Ask every auditor that applies to a run, and put their findings in one form."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -9,12 +10,13 @@ from auditable_ledger.reader import Query
 from auditable_ledger.record import Detail
 
 from ...analysis.run import RunReport
-from ...analysis.run_findings import SEVERITIES
+from ...analysis.run_findings import SEVERITIES, brief
 from ...auditors import DataAuditor, ModelAuditor, nine, rag
 from ...auditors.facts import Facts
+from ...auditors.nine.recorded import audit_derived
 from ...auditors.spans import SPANS, STEP_KIND
 from .comparing import shortened
-from .mishaps import failures, losses
+from .mishaps import bad_ending, failures, losses, unswept
 from .model import Action, Auditor, Finding, Severity
 from .words import count, sentence
 
@@ -45,8 +47,16 @@ class _SpanReport(msgspec.Struct):
 
 
 class Audit:
+    """`run` is its row in `runs`, with its `ending`. `erased` holds the steps whose payloads are gone."""
+
     def __init__(
-        self, query: Query, analysis: RunReport, actions: list[Action], details: Mapping[str, Detail], erased: int
+        self,
+        query: Query,
+        run: Mapping[str, Any],
+        analysis: RunReport,
+        actions: list[Action],
+        details: Mapping[str, Detail],
+        erased: Collection[str],
     ) -> None:
         self._run, self._nodes = str(analysis.run_id), analysis.graph.nodes
         self._steps = {node.step_id: node.idx for node in self._nodes}
@@ -57,6 +67,11 @@ class Audit:
         for found in analysis.findings:
             self._add("run", found.rule, found.severity, found.message, found.action, found.node)
         self.findings += [*failures(query, self._run, self._nodes), *losses(query, self._run, erased)]
+        self.findings += [*bad_ending(run["ending"], run["error"]), *unswept(actions)]
+        for place, mishap in enumerate(self.findings):
+            if mishap.step_id in erased:
+                message = mishap.message.replace(brief(None), "the reason was erased")
+                self.findings[place] = replace(mishap, message=message)
         self._spans(query, [(a, details[a.action_id]) for a in actions if not (a.erased or a.other_run)])
         self._nine()
         self._rag()
@@ -103,14 +118,14 @@ class Audit:
         except LookupError:
             self.auditors.append(Auditor("nine", False, "The run has no decision or call."))
             return
-        self.nine = session = nine.audit_session(signals, self._run)
+        self.nine = session = audit_derived(signals, self._run)
         for state, given in zip(session["trajectory"], signals, strict=True):
             state["step_ids"] = given["step_ids"]
         self.auditors.append(Auditor("nine", True, f"{session['verdict']} over {count(len(signals), 'turn')}."))
         for line in session["red_lines"]:
             turn = signals[line["step"] - 1]
             message = f"In the turn of {shortened(turn['text'], 80)}, {line['why']}."
-            remedy = " ".join(nine.audit_session([turn])["actions"])
+            remedy = " ".join(audit_derived([turn])["actions"])
             self._add("nine", "red_line", "warning", message, remedy, self._step_of(turn))
         for jump in session["jumps"]:
             turn = signals[jump["to"] - 1]

@@ -16,7 +16,7 @@ MOST_BOXES = 40
 VERBS = {"stale": "stale read from", "reverses": "reverses", "rests": "rests on"}
 _AFTER_FOCUS = 10
 _DEEPEST = 4
-_UNSETTLED = "pending_review", "in_doubt", "compensation_failed", "compensating"
+_UNSETTLED = "pending_review", "in_doubt", "compensation_failed", "compensating", "reversal pending"
 _FINE = "ok", "committed", "cached", "repeated", "paused", "running", "approved"
 
 

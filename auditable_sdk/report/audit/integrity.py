@@ -5,6 +5,7 @@ from auditable_ledger.directory import Directory
 from auditable_ledger.errors import LedgerError, VerificationError
 from auditable_ledger.verify import verify
 
+from ..checks import last_failure, remembered
 from .model import Integrity, Scope
 
 MOST_VERIFIED = 20_000  # records; a larger ledger is verified whole only on request
@@ -14,10 +15,14 @@ _REWRITE = "A rewrite by the key's holder. Only a checkpoint kept out of their r
 
 
 def check(directory: Directory, run_id: str, scope: Scope) -> Integrity:
+    failure = last_failure(directory)
+    if failure and (failure.pinned or scope != "ledger"):  # this check could not find it again
+        return Integrity(False, scope, str(failure))
     if scope == "none":
         return Integrity(None, scope, "Nothing was verified. `auditable verify` checks the ledger.")
     try:
-        return _ledger(directory) if scope == "ledger" else _run(directory, run_id)
+        with remembered(directory, whole=scope == "ledger"):
+            return _ledger(directory) if scope == "ledger" else _run(directory, run_id)
     except VerificationError as error:
         cause = str(error).removeprefix("no bundle was made: ").removesuffix(". Run `auditable verify`")
         return Integrity(False, scope, f"Verification failed: {cause}.")

@@ -1,12 +1,13 @@
-"""What keeps a run from being called clean, though no auditor objects: steps that failed, and records that are gone."""
+"""What keeps a run from being called clean, though no auditor objects: failures, and what is not on record."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from auditable_ledger.reader import Query
 
 from ...analysis.graph import Node
 from ...analysis.run_findings import brief, is_outside
-from .model import Finding, Severity
+from .comparing import shortened
+from .model import Action, Finding, Severity
 from .words import count, when
 
 # A loss is recorded once it is noticed, and seldom says whose records went. This many records later still counts.
@@ -57,9 +58,30 @@ def failures(query: Query, run_id: str, nodes: Sequence[Node]) -> Iterator[Findi
         yield Finding("run", rule, severity, f"{node.name} {what}", remedy, node.idx, step_id)
 
 
-def losses(query: Query, run_id: str, erased: int) -> Iterator[Finding]:
+def bad_ending(ending: str | None, error: str | None) -> Iterator[Finding]:
+    remedy = "Check what it had done by then, and what it left undone."
+    cause = f": {brief(error).rstrip('.')}" if error else ""
+    if ending == "crashed":
+        yield Finding("run", "crashed_run", "error", f"The run crashed{cause}.", remedy)
+    elif ending == "interrupted":
+        yield Finding("run", "interrupted_run", "error", f"The run was interrupted{cause}.", remedy)
+    elif ending is None:
+        message = "How the run ended is not on record, since an earlier release recorded it."
+        yield Finding("run", "unknown_end", "warning", message, "Check in the agent's own logs that it finished.")
+
+
+def unswept(actions: list[Action]) -> Iterator[Finding]:
+    remedy = "Judge it now with audit.replay, and keep `auditable sweep` running while actions are watched."
+    for action in actions:
+        if action.unswept and not action.watched_until:
+            message = f"The watch of {shortened(action.label)} ended with no sweep's judgement on record."
+            step_id = None if action.other_run else action.step_id
+            yield Finding("run", "unswept_watch", "warning", message, remedy, action.step, step_id)
+
+
+def losses(query: Query, run_id: str, erased: Collection[str]) -> Iterator[Finding]:
     if erased:
-        message = f"The payloads of {count(erased, 'step')} were erased, and any finding that rested on them."
+        message = f"The payloads of {count(len(erased), 'step')} were erased, and any finding that rested on them."
         yield Finding("run", "erased_steps", "warning", message, "Do not take this run for clean.", None, None)
     for row in query(_GAPS, [run_id]):
         message = f"A gap of {when(row['at'])} may have taken records of this run: {brief(row['cause'])}."

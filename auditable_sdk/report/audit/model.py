@@ -66,7 +66,10 @@ class Review:
 
 @dataclass(frozen=True, slots=True)
 class Action:
-    """`args` and `result` are JSON values, redacted as in the ledger. If `erased`, they and the states are gone."""
+    """`args` and `result` are JSON values, redacted as in the ledger. If `erased`, they and the states are gone.
+
+    `standing` is the status, or `expired` for an approval that has, or `reversal pending` once a commit is rejected.
+    """
 
     action_id: str
     step_id: str
@@ -74,12 +77,15 @@ class Action:
     gate: str
     key: str | None
     status: str
+    standing: str
     verdict: str | None
     reason: str | None
     error: str | None
     cost: float | None
     started_at: str
     watched_until: str | None  # only while sweeps still judge it
+    unswept: bool  # it is or was watched, and no sweep's judgement of it is on record
+    reversible: bool | None  # whether its gate had a `compensate`, if that is on record
     blind: bool
     shadow: bool
     erased: bool
@@ -149,7 +155,7 @@ class Auditor:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """`action_status` is set on the step that stands for an action. `severity` is that of its worst finding."""
+    """`action_status` is the `standing` of the step's action, if any. `severity` is that of its worst finding."""
 
     step: int
     step_id: str
@@ -210,11 +216,18 @@ class Todo:
 
 @dataclass(frozen=True)
 class AuditReport:
-    """`why` explains the keystone, or its absence. `nine` is as from `nine.audit_run`, if that applies."""
+    """`why` explains the keystone, or its absence. `nine` is as from `nine.audit_run`, if that applies.
+
+    `status`, `ended_at` and `error` are as in the table `runs`. `ending` is the status in words: see `endings.py`.
+    """
 
     run_id: str
     agent: str | None
     started_at: str
+    status: str | None
+    ending: str | None
+    ended_at: str | None
+    error: str | None
     made_at: str
     verdict: Overall
     headline: str

@@ -21,7 +21,7 @@ _ROOM = Room(rows=60, text=4000)
 _TONES = {
     "good": ("CLEAN", "committed"),
     "bad": ("UNVERIFIED", "error", "in_doubt", "compensation_failed"),
-    "warn": ("NEEDS_REVIEW", "FINDINGS", "warning", "pending_review", "failed"),
+    "warn": ("NEEDS_REVIEW", "FINDINGS", "warning", "pending_review", "failed", "expired", "reversal pending"),
     "undone": ("RECOVERED", "REFUSED", "compensated", "compensating", "blocked", "rejected"),
 }
 

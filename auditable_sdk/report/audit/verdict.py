@@ -9,12 +9,21 @@ from .model import Action, Finding, Integrity, Overall, Severity, Todo
 from .words import count, when
 
 _MOST_TODO = 8
-_UNDER_WAY = "running", "compensating", "approved"
+_UNDER_WAY = "running", "compensating", "approved", "reversal pending"
 _REFUSED = "blocked", "rejected"
+_ENDINGS: dict[str | None, str] = {
+    "crashed": "The run crashed. ",
+    "interrupted": "The run was interrupted. ",
+    "refused": "The run ended on a gate's refusal. ",
+    "running": "The run is still going. ",
+    "paused": "The run is paused. ",
+}
 _NEVER_RAN = "never ran. Check what the agent did and said next.", None
 _ADVICE: dict[str, tuple[str, str | None]] = {
     "compensated": ("was reversed. Check what else rested on it. If it is still wanted, make it anew.", None),
     "approved": ("is approved. Have the agent retry it, or sweep.", "auditable sweep MODULE --run-approved"),
+    "expired": ("never ran, and its approval has expired. If the agent retries it, it is judged afresh.", None),
+    "reversal pending": ("was rejected. Sweep, to reverse it.", "auditable sweep MODULE"),
     "running": ("is still running. Report again when it has ended.", None),
     "compensating": ("is being reversed. Report again when that has ended.", None),
     "failed": ("failed, and had no effect. If it is still wanted, retry it.", None),
@@ -23,12 +32,15 @@ _ADVICE: dict[str, tuple[str, str | None]] = {
 }
 
 
-def overall(actions: list[Action], findings: list[Finding], integrity: Integrity, running: bool) -> tuple[Overall, str]:
+def overall(
+    actions: list[Action], findings: list[Finding], integrity: Integrity, ending: str | None, running: bool
+) -> tuple[Overall, str]:
+    """`running`: the run or one of its steps goes on, or waits in its framework to be resumed."""
     errors = sum(found.severity == "error" for found in findings)
     warnings = sum(found.severity == "warning" for found in findings)
-    statuses = {action.status for action in actions}
+    statuses = {action.standing for action in actions}
     found = " and ".join(count(n, noun) for n, noun in ((errors, "error"), (warnings, "warning")) if n)
-    facts = f"{_tally(actions)} The auditors found {found or 'no error or warning'}."
+    facts = f"{_ENDINGS.get(ending, '')}{_tally(actions)} The auditors found {found or 'no error or warning'}."
     if passed := sum(f.severity == "note" and f.rule in ("failed_step", "cancelled_step") for f in findings):
         facts += f" The run went on from {count(passed, 'step')} that did not succeed."
     if integrity.ok is False:
@@ -37,7 +49,7 @@ def overall(actions: list[Action], findings: list[Finding], integrity: Integrity
         return "NEEDS_REVIEW", f"{count(waiting, 'action')} {'waits' if waiting == 1 else 'wait'} for a person. {facts}"
     if errors:
         return "FINDINGS", f"Something went wrong that no gate put right. {facts}"
-    if running or any(a.status in _UNDER_WAY or (a.rejected and a.status == "committed") for a in actions):
+    if running or statuses.intersection(_UNDER_WAY):
         return "IN_PROGRESS", f"The run is not settled yet. {facts}"
     if any(map(_ran_over_objection, actions)):
         return "FINDINGS", f"A call ran in shadow mode, over its gate's objection. {facts}"
@@ -45,8 +57,12 @@ def overall(actions: list[Action], findings: list[Finding], integrity: Integrity
         return "RECOVERED", f"What no longer stood was reversed. {facts}"
     if statuses.intersection(_REFUSED):
         return "REFUSED", f"What was not allowed never ran. {facts}"
-    if warnings or "failed" in statuses:
+    if warnings or statuses & {"failed", "expired"} or ending == "refused":
         return "FINDINGS", f"Something deserves a look. {facts}"
+    if unswept := sum(action.unswept for action in actions):
+        return "IN_PROGRESS", f"No sweep has yet judged {count(unswept, 'watched action')}. {facts}"
+    if ending == "paused":
+        return "IN_PROGRESS", f"Nothing has taken the run up again. {facts}"
     return "CLEAN", f"Nothing on record needs attention. {facts}"
 
 
@@ -61,13 +77,15 @@ def _ran_over_objection(action: Action) -> bool:
 def _tally(actions: list[Action]) -> str:
     if not actions:
         return "The run made no gated call."
-    statuses = Counter(action.status for action in actions)
+    statuses = Counter(action.standing for action in actions)
     if len(actions) == 1:
-        return f"Its one action: {actions[0].status}."
+        return f"Its one action: {actions[0].standing}."
     return f"{count(len(actions), 'action')}: {', '.join(f'{n:,} {status}' for status, n in statuses.most_common())}."
 
 
-def todo(actions: list[Action], findings: list[Finding], integrity: Integrity, running: bool) -> list[Todo]:
+def todo(
+    actions: list[Action], findings: list[Finding], integrity: Integrity, ending: str | None, running: bool
+) -> list[Todo]:
     items = list(dict.fromkeys(_todo(actions, findings, integrity)))
     items = items or [Todo(remedy) for remedy in dict.fromkeys(f.remedy for f in findings if f.severity == "warning")]
     if integrity.ok is not False and (watched := [a.watched_until for a in actions if a.watched_until]):
@@ -76,7 +94,8 @@ def todo(actions: list[Action], findings: list[Finding], integrity: Integrity, r
     if len(items) > _MOST_TODO:
         rest = len(items) - _MOST_TODO + 1
         return [*items[: _MOST_TODO - 1], Todo(f"{rest:,} more follow from the actions and findings below.")]
-    return items or [Todo("Report again when the run has ended." if running else "Nothing.")]
+    idle = "Have the agent resume the run, if it has more to do." if ending == "paused" else "Nothing."
+    return items or [Todo("Report again when the run has ended." if running else idle)]
 
 
 def _todo(actions: list[Action], findings: list[Finding], integrity: Integrity) -> Iterator[Todo]:
@@ -106,11 +125,11 @@ def _remedies(findings: list[Finding], severity: Severity) -> Iterator[Todo]:
 
 
 def _advice(action: Action) -> tuple[str, str | None] | None:
-    if action.rejected and action.status == "committed":
-        return "was rejected. Sweep, to reverse it.", "auditable sweep MODULE"
-    if _ran_over_objection(action):
+    if needs_person(action):
+        return None
+    if _ran_over_objection(action) and not action.rejected:
         return "ran in shadow mode, and its gate objects. Decide whether it may stand.", None
-    return _ADVICE.get(action.status)
+    return _ADVICE.get(action.standing)
 
 
 def _decision(action: Action) -> Todo:
@@ -119,5 +138,8 @@ def _decision(action: Action) -> Todo:
         what = action.label if action.status == "in_doubt" else f"the reversal of {action.label}"
         command = f"auditable review resolve {id} --happened --by NAME"
         return Todo(f"Find out whether {what} happened, and say so (or --did-not-happen).", command)
+    if action.status == "committed" and action.reversible is False:
+        text = f"The gate of {action.label} cannot reverse it. Keep it (approve), or reverse it by hand and say so."
+        return Todo(text, f"auditable review resolve {id} --reversed --by NAME")
     choice = "Keep (approve) or reverse (reject)" if action.status == "committed" else "Approve or reject"
     return Todo(f"{choice} {action.label}.", f"auditable review approve {id} --by NAME")

@@ -48,7 +48,9 @@ def row_of(query: Query, record: Stored, payloads: bool) -> Row:
             row.update(started_at=step.started_at, action_id=step.action)
     elif record.detail.touches:
         row.update(step_id=record.detail.touches[0].step)
-    if change:
+    if change and body.kind == "settled":  # the gate's bookkeeping: nothing happened to the action
+        row.update(action_id=change.id)
+    elif change:
         row.update(action_id=change.id, action_status=change.status, verdict=change.verdict)
         row.update(gate=gate_of(query, record), review=change.review, by=change.by)
         if body.kind == "action":

@@ -84,7 +84,7 @@ class _Builder:
                 self.awaited.setdefault(body.step.id, Awaited(body.run, body.at))
             if (parent := body.step.parent) and _whole_at(self._step(parent)) > body.seq:
                 self.awaited[parent] = Awaited(body.run, body.at)
-        elif body.kind not in ("ledger", "run", "touch"):
+        elif body.kind not in ("ledger", "run", "run_end", "touch", "settled"):
             yield self._of_event(record)
 
     def overdue(self, final: bool) -> Iterator[Span]:
@@ -104,7 +104,8 @@ class _Builder:
     def _run(self, run_id: str) -> dict[str, Any]:
         """A `bare` run is one call made outside any run, and that call is its root."""
         if run_id not in self._runs:
-            sql = """SELECT seq, agent, started_at, json_extract(body, '$.step.id') IS run_id AS bare
+            sql = """SELECT seq, agent, started_at, status, ended_at, error,
+                json_extract(body, '$.step.id') IS run_id AS bare
                 FROM runs JOIN records USING (seq) WHERE run_id = ?"""
             self._runs[run_id] = first(self._query, sql, run_id)
         return self._runs[run_id]
@@ -128,9 +129,16 @@ class _Builder:
 
     def _root(self, run_id: str, run: dict[str, Any]) -> Span:
         sql = "SELECT max(coalesce(ended_at, started_at)) AS at FROM step_rows WHERE run_id = ?"
-        end = first(self._query, sql, run_id)["at"] or ""
+        end = max(first(self._query, sql, run_id)["at"] or "", run["ended_at"] or "")
         named = conventions.operation("agent", None, run["agent"], None)
-        return self._span(run_id, self._root_id(run_id), None, named, run["started_at"], end)
+        span = self._span(run_id, self._root_id(run_id), None, named, run["started_at"], end)
+        self._mark_failure(span, run["status"], run["error"])
+        return span
+
+    def _mark_failure(self, span: Span, status: str, error: str | None) -> None:
+        if failure := conventions.error_type(status, error):
+            span.attributes["error.type"] = failure
+            span.error = (self._payloads and error) or failure
 
     def _unrecorded(self, step_id: str, awaited: Awaited) -> Span:
         """A decorated call is recorded when it ends, so one that died is known only from the calls inside it."""
@@ -150,9 +158,7 @@ class _Builder:
         span.attributes |= {"auditable.step.id": step["step_id"], "auditable.action.id": step["action_id"]}
         if step["kind"] == "decision":
             span.attributes |= conventions.usage(end)
-        if failure := conventions.error_type(step["status"], end.detail.error):
-            span.attributes["error.type"] = failure
-            span.error = (self._payloads and end.detail.error) or failure
+        self._mark_failure(span, step["status"], end.detail.error)
         sql = """SELECT DISTINCT s.run_id, s.step_id FROM edges AS e JOIN step_rows AS s ON s.step_id = e.depends_on
             WHERE e.step_id = ? AND s.run_id IS NOT NULL ORDER BY 2 LIMIT ?"""
         for row in self._query(sql, [step["step_id"], _MOST_LISTED]):
