@@ -16,13 +16,13 @@ class RunEntry:
     def __init__(self, run: str, agent: str | None, *, nested: bool = False) -> None:
         self._id, self._run, self._nested = clock.new_id(), run, nested
         self._pid = os.getpid()
-        # A graph that is interrupted returns to its caller as if it had finished.
         self.left_paused = False
         if not nested:
             _outermost.setdefault(run, []).append(self)
         observe(Entry(Body("run", self._id, clock.now(), run, agent, facts={"status": "running"})))
 
     def end(self, error: BaseException | str | None, known: list[str], status: str | None = None) -> None:
+        """`status` is for an end that the error does not tell."""
         if self._pid != os.getpid():  # a forked child leaves its parent's block
             return
         try:
@@ -47,7 +47,8 @@ _outermost: dict[str, list[RunEntry]] = {}
 os.register_at_fork(after_in_child=_outermost.clear)
 
 
-def note_graph_end(run: str, *, paused: bool) -> None:
+def note_graph(run: str, *, paused: bool) -> None:
+    """How a graph in this run was last left. One that pauses returns to its caller as if it had finished."""
     for entry in _outermost.get(run, ()):
         entry.left_paused = paused
 

@@ -16,7 +16,7 @@ from auditable_ledger.record import ABSENT, Body, Decision, Detail, Edge, Entry,
 from .codec import capture, capture_text, describe
 from .context import Frame, current
 from .declarations import Declaration
-from .entries import RunEntry, note_graph_end
+from .entries import RunEntry, note_graph
 from .host_calls import HostCall
 from .recording import observe, report_loss, status_after
 from .redaction import merged, track
@@ -26,6 +26,7 @@ from .wrapping import Target
 log = logging.getLogger("auditable")
 
 NOTHING: Any = object()
+_RUN_ENDINGS: dict[str | None, str] = {"cancelled": "interrupted", "paused": "paused"}
 
 
 class Hosted:
@@ -168,10 +169,10 @@ class Hosted:
             return
         self.ended = True
         self._record(error, result, status)
+        if self.kind == "graph":
+            note_graph(self.outer.run, paused=status == "paused")
         if self._entry:
-            self._entry.end(error, self._known(), "interrupted" if status == "cancelled" else status)
-        elif self.kind in ("graph", "chain") and self.outer.step is None:
-            note_graph_end(self.outer.run, paused=status == "paused")
+            self._entry.end(error, self._known(), _RUN_ENDINGS.get(status))
 
     def _record(self, error: BaseException | str | None, result: Any, status: str | None) -> None:
         try:

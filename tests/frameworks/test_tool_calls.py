@@ -12,45 +12,18 @@ from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphInterrupt
-from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import ToolNode, tools_condition
+from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, interrupt
 
 import auditable_sdk as audit
-from auditable_sdk.integrations.langchain import AuditHandler, AuditMiddleware, AuditToolNode
+from agent_hosts import HOSTS, loop
+from auditable_sdk.integrations.langchain import AuditMiddleware
 from auditable_sdk.integrations.langgraph import instrument
 from auditable_sdk.integrations.refusals import explain
 from chats import HELLO, THREAD, both_ways, call, held, links, model, runs, step, tool_results, touched
 from support import allow, column, deny, needs_approval, open_reviews, statuses, verified
 
 pytestmark = pytest.mark.usefixtures("ledger")
-
-
-def loop(chat, node, saver=None):
-    builder = StateGraph(MessagesState)
-    builder.add_node("think", lambda state: {"messages": [chat.invoke(state["messages"])]})
-    builder.add_node("tools", node)
-    builder.add_edge(START, "think")
-    builder.add_conditional_edges("think", tools_condition)
-    builder.add_edge("tools", "think")
-    return builder.compile(saver)
-
-
-HOSTS = {
-    "middleware": lambda chat, tools, saver=None, declare=None: create_agent(
-        chat, tools, middleware=[AuditMiddleware(declare)], checkpointer=saver
-    ),
-    "graph": lambda chat, tools, saver=None, declare=None: instrument(loop(chat, ToolNode(tools), saver), declare),
-    "graph that handles errors": lambda chat, tools, saver=None, declare=None: instrument(
-        loop(chat, ToolNode(tools, handle_tool_errors=True), saver), declare
-    ),
-    "tool node": lambda chat, tools, saver=None, declare=None: loop(
-        chat, AuditToolNode(tools, declare=declare), saver
-    ).with_config(callbacks=[AuditHandler()]),
-    "all at once": lambda chat, tools, saver=None, declare=None: instrument(
-        create_agent(chat, tools, middleware=[AuditMiddleware()], checkpointer=saver), declare
-    ).with_config(callbacks=[AuditHandler()]),
-}
 
 
 @pytest.fixture(params=HOSTS)

@@ -9,8 +9,9 @@ from langchain_core.messages import ToolMessage
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from ...capture.context import Frame, current
-from ...capture.entries import RunEntry
+from ...capture.entries import RunEntry, note_graph
 from ...capture.hosted import innermost
+from ...capture.pauses import steering_status
 from ...capture.resources import storable
 from ...gate.errors import ActionRefused, ReviewRequired
 from ..refusals import explain
@@ -34,10 +35,13 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def recording(handler: AuditHandler, run: str | None) -> Iterator[None]:
-    """Attach the handler to all that runs in the block. With no run around it, that is the thread's, or else `run`."""
-    frame, entry, error = current.get(), None, None
-    if frame is None and innermost() is None and (name := thread_id() or run):
+def recording(handler: AuditHandler, run: str | None, *, is_last: bool = True) -> Iterator[None]:
+    """Attach the handler to all that runs in the block. With no run around it, that is the thread's, or else `run`.
+
+    Unless the block `is_last`, the run counts as paused until the next: no hook is told that its graph stops.
+    """
+    frame, host, entry, error = current.get(), innermost(), None, None
+    if frame is None and host is None and (name := thread_id() or run):
         frame = Frame(storable(name, []))
         entry = RunEntry(frame.run, None)
     try:
@@ -47,6 +51,8 @@ def recording(handler: AuditHandler, run: str | None) -> Iterator[None]:
         error = raised
         raise
     finally:
+        if frame and not host:
+            note_graph(frame.run, paused=steering_status(error) == "paused" if error else not is_last)
         if entry:
             entry.end(error, [])
 

@@ -15,7 +15,9 @@ from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 
 from ...capture.declarations import Declare, declarations
+from ...capture.entries import note_graph
 from ...capture.hosted import NOTHING, Hosted, locate
+from ...capture.pauses import steering_status
 from ...capture.resources import Template, storable
 from .conversation import Conversation, conversation
 from .identities import tool_call
@@ -212,11 +214,17 @@ def _close(run_id: UUID, error: BaseException | str | None, result: Any = NOTHIN
                 _close(child, None, status="cancelled")
     if run.parent:
         run.parent.children.discard(run_id)
+        if run.host.kind == "node":
+            run.parent.paused = run.parent.paused or (
+                isinstance(error, Exception) and steering_status(error) == "paused"
+            )
         if run.place and (earlier := run.parent.sequence.get(run.place - 1)):
             run.host.depends_on(earlier)
     if run.call_id:
         _conversation(run).answered(run.call_id, run.host.id)
     if run.is_own:
+        if run.paused is not None:
+            note_graph(run.host.outer.run, paused=run.paused)
         run.host.end(error, result, status)
 
 

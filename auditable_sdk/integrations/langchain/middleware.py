@@ -37,24 +37,31 @@ class AuditMiddleware(AgentMiddleware[_State, Any]):
     async def abefore_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
         return self.before_agent(state, runtime)
 
+    def after_agent(self, state: _State, runtime: Any) -> None:
+        with recording(self._handler, _run_in(state)):
+            pass
+
+    async def aafter_agent(self, state: _State, runtime: Any) -> None:
+        self.after_agent(state, runtime)
+
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:
-        with recording(self._handler, _run_in(request.state)):
+        with recording(self._handler, _run_in(request.state), is_last=False):
             return handler(request)
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[Any]]
     ) -> Any:
-        with recording(self._handler, _run_in(request.state)):
+        with recording(self._handler, _run_in(request.state), is_last=False):
             return await handler(request)
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-        with recording(self._handler, _run_in(request.state)):
+        with recording(self._handler, _run_in(request.state), is_last=False):
             return Answer(request).given_by(handler)
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
-        with recording(self._handler, _run_in(request.state)):
+        with recording(self._handler, _run_in(request.state), is_last=False):
             return await Answer(request).awaited_from(handler)
 
 

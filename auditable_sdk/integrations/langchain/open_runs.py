@@ -53,6 +53,8 @@ class OpenRun:
     call_id: str | None = None
     request: ToolRequest | None = None
     forget_task: Callable[[], object] | None = None
+    # Set once it is seen to be a graph: whether one of its nodes has paused.
+    paused: bool | None = None
     place: int | None = None  # in its parent, if that is a sequence
     sequence: dict[int, str] = field(default_factory=dict)
 
