@@ -19,6 +19,7 @@ _ISSUED = re.compile(
     """,
     re.VERBOSE,
 )
+_STRETCH = re.compile(r"[0-9][0-9 -]{13,}+")  # far quicker to find
 _CANDIDATE = re.compile(
     r"""\b[A-Z]{2}\d\d(?:[ ][A-Z0-9]{4}){3,7}  # an IBAN, whose groups are passed over
     | (?<![A-Za-z0-9])(?<!\d[.-])(?<![0-9a-fA-F]{4}-)
@@ -50,13 +51,18 @@ def names_an_id(name: str) -> bool:
 
 def candidates(text: str) -> Iterator[tuple[int, int]]:
     """Where card numbers are, whatever they are called."""
-    for match in _CANDIDATE.finditer(text):
-        if written := match[1]:
-            digits = written.replace(" ", "").replace("-", "")
-            # Three digits after four groups are the security code, or the end of a long Visa number.
-            is_long = len(written) == 23 and (is_card(digits[:16]) or (digits[0] == "4" and _passes_luhn(digits)))
-            if is_long or is_card(digits):
+    for stretch in _STRETCH.finditer(text):
+        # With room for an IBAN's first groups before it, and for what may not follow it.
+        for match in _CANDIDATE.finditer(text, max(stretch.start() - 12, 0), stretch.end() + 5):
+            if match[1] and match.end() <= stretch.end() and _is_written_card(match[1]):
                 yield match.span(1)
+
+
+def _is_written_card(written: str) -> bool:
+    digits = written.replace(" ", "").replace("-", "")
+    # Three digits after four groups are the security code, or the end of a long Visa number.
+    is_long = len(written) == 23 and (is_card(digits[:16]) or (digits[0] == "4" and _passes_luhn(digits)))
+    return is_long or is_card(digits)
 
 
 def spans(text: str) -> Iterator[tuple[int, int]]:

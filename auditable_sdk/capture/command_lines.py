@@ -53,7 +53,7 @@ _NO_SECRET = re.compile(
 )
 # Added to a word of a text: it goes on in quotes, or it ends a command.
 _GOES_ON, _ENDS = "\0", "\1"
-_FLAG = re.compile(r"""(?<![^\s"'`])--?[A-Za-z]""", re.ASCII)
+_FLAG = re.compile(r"""-(?<![^\s"'`]-)-?[A-Za-z]""", re.ASCII)
 _LINE = re.compile(r"(?:[^\n]|(?<=[\\,])\n)++")
 _WORD = re.compile(r"""(?!,(?:[\s"']|b["']|\\")|b["']|\\(?:["\s]|\Z))(?:[^\s"'`\\]|\\(?!"))++""")
 _QUOTED = re.compile(r"""\\"((?:[^"\\\n]|\\(?!"))*+)|"((?:[^"\\\n]|\\.)*+)|'([^'\n]*+)""")
@@ -98,8 +98,8 @@ def secrets_in(words: Sequence[str], is_secret: IsSecret) -> Iterator[tuple[int,
 
 def spans(text: str, is_secret: IsSecret) -> Iterator[tuple[int, int]]:
     """Quotes only part words, so that a command is also found inside another, in JSON or as a printed list."""
-    for line in _LINE.finditer(text):
-        if "-" not in line[0] or not _FLAG.search(line[0]):
+    for line in _LINE.finditer(text) if _FLAG.search(text) else ():
+        if not _FLAG.search(line[0]):
             continue
         found = list(_WORD.finditer(text, *line.span()))
         words = [word[0] for word in found]

@@ -102,6 +102,8 @@ def _words(name: str) -> list[str]:
 
 def as_name(value: Any) -> str:
     """The end of a key or a label, as text."""
+    if type(value) is str:
+        return value[-256:]
     if type(value) is bytes:
         return value[-256:].decode("latin-1")
     return str.__getitem__(value, slice(-256, None)) if issubclass(type(value), str) else ""
@@ -122,8 +124,13 @@ def _is_value_key(name: str) -> bool:
     return name[-6:].lower().endswith(("value", "values"))
 
 
+def _are_names(first: Any, second: Any) -> bool:
+    """On its own, ["password", "email"] is no pair."""
+    return bool(_IDENTIFIER.fullmatch(as_name(first) + as_name(second)))
+
+
 def _is_text(value: Any) -> bool:
-    return issubclass(type(value), str | bytes)
+    return issubclass(type(value), (str, bytes))
 
 
 def _masked(text: str, spans: Iterable[tuple[int, int]], mask: Callable[[str], str], known: list[str] | None) -> str:
@@ -137,10 +144,23 @@ def _masked(text: str, spans: Iterable[tuple[int, int]], mask: Callable[[str], s
     return "".join(parts) + text[done:]
 
 
+def _any_of(names: set[bytes]) -> bytes:
+    """A pattern that branches letter by letter, which is quicker than trying each name. A space is an optional gap."""
+    if b"" in names:
+        return b""
+    branches = [
+        (b"[_ -]?" if start == b" " else re.escape(start)) + _any_of({name[1:] for name in names if name[:1] == start})
+        for start in sorted({name[:1] for name in names})
+    ]
+    return b"(?:%s)" % b"|".join(branches)
+
+
 def _has_many_digits(outline: bytes) -> bool:
     """As many as a card has, in a row or in its groups."""
     find = outline.rfind
-    return find(b"00000000000000") + find(b"0000 0000") + find(b"0000-0000-0000") + find(b"0000-000000-0000") > -4
+    if find(b"0000 0000") >= 0 and find(b"0000 0000 0000") + find(b"0000 000000 0000") > -2:
+        return True
+    return find(b"00000000000000") + find(b"0000-0000-0000") + find(b"0000-000000-0000") > -3
 
 
 def _may_hold_a_key(text: str, data: bytes) -> bool:
@@ -175,16 +195,16 @@ class Redactor:
         # Reversed, the pattern starts with a literal, which `re` finds many times faster than alternatives.
         lasts = [words[-2:] if words[-1].isdigit() else words[-1:] for words in (*names, ["value"])]
         backwards = {" ".join(words).encode().translate(_OUTLINE)[::-1] for words in lasts}
-        starts = re.escape(bytes({name[0] for name in backwards}))
-        choices = b"|".join(sorted(b"[_ -]?".join(map(re.escape, name.split())) for name in backwards))
-        self._reversed_assignment = re.compile(rb":[ \\]*+(?=[%s])(?:%s)" % (starts, choices))
+        self._reversed_assignment = re.compile(rb":[ \\]*+" + _any_of(backwards))
         # Dictionary keys known to be neither the name of a secret nor a secret themselves.
         self.plain_keys: set[str] = set()
+        # The same, but for those like "value", whose item may be named as a secret by the one beside it.
+        self._value_keys: set[str] = set()
 
     def is_secret_name(self, name: str) -> bool:
         """True if the name ends in a listed one: `db_password` and `X-Api-Key`, but not `max_tokens`."""
         tail = name[-2:].lower()
-        if tail not in self._tails and tail[-1:] not in self._tails and tail.isascii() and tail.isalpha():
+        if tail not in self._tails and tail[-1:] not in self._tails and tail.isascii() and tail.isalnum():
             return False
         words = _words(name[-200:])
         if not words or "".join(words) in self._kept:
@@ -206,19 +226,18 @@ class Redactor:
         )
 
     def is_plain_key(self, key: str, mapping: dict[Any, Any]) -> bool:
-        if _is_value_key(key):  # never remembered, since it depends on the keys beside it
-            return self._is_ordinary(key) and not self.labelled(mapping)
-        if not self._is_ordinary(key):
-            return False
-        if len(self.plain_keys) > 20_000:
-            self.plain_keys.clear()
-        self.plain_keys.add(key)
-        return True
-
-    def _is_ordinary(self, key: str) -> bool:
-        if len(key) > 100 or not key.isprintable():
-            return False
-        return not (self.is_secret_name(key) or self.is_auth(key) or self.suspects([key]))
+        if key not in self._value_keys:
+            if len(key) > 100 or not key.isprintable():
+                return False
+            if self.is_secret_name(key) or self.is_auth(key) or self.suspects([key]):
+                return False
+            keys = self._value_keys if _is_value_key(key) else self.plain_keys
+            if len(keys) > 20_000:
+                keys.clear()
+            keys.add(key)
+            if keys is self.plain_keys:
+                return True
+        return not self.labelled(mapping)
 
     def _is_label(self, label: Any, value: Any) -> bool:
         """Whether one value names another as a secret. A "chocolate cookie" with a price, or 5 of "token", is none."""
@@ -233,17 +252,17 @@ class Redactor:
 
     def labelled(self, mapping: dict[Any, Any]) -> list[Any]:
         """The keys that hold a secret in `{"name": "DB_PASSWORD", "value": ...}` and its like."""
-        keys = [key for key in mapping if type(key) is str and key not in self.plain_keys and _is_value_key(key)]
-        if not keys:
-            return keys
-        labels = [item for key, item in mapping.items() if type(key) is str and key.lower().endswith(_LABELS)]
-        return [key for key in keys if any(self._is_label(label, mapping[key]) for label in labels)]
+        labels = []
+        for name, label in mapping.items():
+            if type(name) is str and name.lower().endswith(_LABELS) and self.is_secret_name(as_name(label)):
+                labels.append(label)
+        keys = [key for key in mapping if type(key) is str and _is_value_key(key)] if labels else []
+        return [key for key in keys if any(self._is_label(label, mapping[key]) for label in labels[:16])]
 
     def secret_items(self, items: list[Any], in_a_list: bool = True) -> dict[int, int]:
         """The places of the secrets in a name and value pair, or in a command's words, and where each starts."""
-        # On its own, ["password", "email"] is a list of names.
         is_pair = len(items) == 2 and _is_text(items[1]) and self._is_label(*items) and as_name(items[0])[:1] != "-"
-        if is_pair and (in_a_list or not _IDENTIFIER.fullmatch(as_name(items[1]))):
+        if is_pair and (in_a_list or not _are_names(*items)):
             return {1: 0}
         for item in items:
             if (type(item) is str and item[:1] == "-") or (type(item) is bytes and item[:1] == b"-"):
@@ -302,7 +321,7 @@ class Redactor:
 
     def _pairs(self, text: str) -> Iterator[tuple[int, int]]:
         for match in _PAIR.finditer(text):
-            is_named = self._is_label(match[1], match[2]) and not _IDENTIFIER.fullmatch(match[2])
+            is_named = self._is_label(match[1], match[2]) and not _are_names(match[1], match[2])
             if is_named or _AUTH_BEFORE.search(text, max(match.start() - 12, 0), match.start()):
                 yield match.span(2)
 

@@ -180,7 +180,8 @@ class Walk:
         if self.redactor.is_auth(name):
             if type(value) in (tuple, list) and len(value) == 2 and type(value[1]) in (str, bytes):
                 self.path.append(place)
-                plain = [self.child(0, value[0]), self.hidden(1, value[1])]
+                secret = 1 if value[1] else 0  # with no password, the user is an API key
+                plain = [(self.hidden if index == secret else self.child)(index, value[index]) for index in (0, 1)]
                 if type(value) is tuple:
                     self.mark("tuple")
                 self.path.pop()
@@ -347,17 +348,17 @@ class Walk:
 
     def arguments(self, arguments: dict[str, Any]) -> Any:
         """Each argument has limits of its own, so that a huge one cannot crowd out the amount."""
-        plain = {}
+        plain, labelled = {}, self.redactor.labelled(arguments)
         for name, value in arguments.items():
             self.characters, self.items, self.mark_bytes = MAX_CHARACTERS, MAX_ITEMS, _MARK_BYTES
-            plain[name] = self.whole(value, name)
+            plain[name] = self.whole(value, name, name in labelled)
         return plain
 
-    def whole(self, value: Any, name: str | None = None) -> Any:
+    def whole(self, value: Any, name: str | None = None, labelled: bool = False) -> Any:
         """A result or a state, or the argument of this name."""
         marked = len(self.marks)
         try:
-            return self.value(value) if name is None else self.field(name, name, value)
+            return self.value(value) if name is None else self.field(name, name, value, labelled)
         except _TooManyMarks:
             del self.path[:], self.open[:], self.marks[marked:]
             self.marks.append([[] if name is None else [name], "lost", "cut"])

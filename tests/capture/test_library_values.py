@@ -96,10 +96,10 @@ class Message(msgspec.Struct, frozen=True):
 
 @dataclasses.dataclass
 class Scaled:
-    given: dataclasses.InitVar[object]
+    item: dataclasses.InitVar[object] = None
 
-    def __post_init__(self, given):
-        self.item = given
+    def __post_init__(self, item):
+        self.item = item
 
 
 @dataclasses.dataclass
@@ -191,7 +191,7 @@ def test_unsaved_row_is_what_it_was_given(db):
     assert len({fingerprint(row) for row in rows}) == 4 and fingerprint(rows[0]) == fingerprint(Invoice(amount=1))
     assert stored([rows[0], Note(2), Ticket()]) == [
         {"amount": 1},
-        {"id": 2, "payee_id": None},
+        {"id": 2, "payee_id": None, "payee": None},
         {"id": None, "title": "late"},
     ]
     assert back(rows[2]).payee.id == 1 and back(Ticket()).model_dump() == {"id": None, "title": "late"}

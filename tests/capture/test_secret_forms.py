@@ -40,7 +40,7 @@ COMMANDS = [
 ]
 SECRETS = [
     *({name: ("svc", X)} for name in ("auth", "http_auth", "basicAuth")),
-    *({"auth": auth} for auth in (["svc", X], (b"svc", X.encode()), f"svc:{X}", f"Basic {X}", X, {"pass": X})),
+    *({"auth": auth} for auth in (["svc", X], (X, ""), (b"svc", X.encode()), f"svc:{X}", f"Basic {X}", X, {"pass": X})),
     *([("Accept", "*/*"), ("X-Api-Key", X)], [[b"authorization", X.encode()]], {("cookie", X)}, ("X-Api-Key", X)),
     *({"name": "DB_PASSWORD", "value": X}, {"Value": X, "Key": "apiKey"}, {"NAME": "API Key", "VALUE": X}),
     *({"ParameterKey": "DbPassword", "ParameterValue": X}, {"name": "X-Auth-Token", "values": [X]}),
@@ -73,6 +73,15 @@ def test_secret_is_redacted(value):
 @pytest.mark.parametrize("value", [{"auth": ("svc", X)}, [("X-Api-Key", X)], Variable("DB_PASS", X), *COMMANDS[:9]])
 def test_echo_of_such_a_secret_is_masked(value):
     assert stored({"said": f"refused {X}", "given": value})["said"] == "refused [redacted]"
+
+
+def test_name_and_value_may_be_two_parameters(ledger):
+    @audit.tool
+    def set_variable(name, value): ...
+
+    set_variable("REGION", "eu")
+    set_variable("DB_PASSWORD", X)
+    assert column("select args ->> 'value' from steps order by started_at") == ["eu", "[redacted]"]
 
 
 def test_only_the_secret_is_taken():

@@ -106,7 +106,10 @@ class _Declared(Kind):
 
     def dump(self, value: Any) -> Any:
         held = getattr(value, "__dict__", {})
-        return self.fields(value) | {name: item for name, item in held.items() if _is_extra(type(value), name)}
+        fields = self.fields(value)
+        return fields | {
+            name: item for name, item in held.items() if name not in fields and _is_extra(type(value), name)
+        }
 
     def copy(self, value: Any, copier: Copier) -> Any:
         return with_copied(value, self.dump(value), copier)
@@ -120,7 +123,8 @@ class _Declared(Kind):
 
 
 def _is_extra(cls: Any, name: str) -> bool:
-    return not name.startswith("_") and not hasattr(cls, name)
+    """A cached property is none: it appears by being read."""
+    return not name.startswith("_") and not hasattr(type(inspect.getattr_static(cls, name, None)), "__get__")
 
 
 class Dataclass(_Declared):

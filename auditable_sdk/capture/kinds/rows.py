@@ -92,8 +92,10 @@ def _given(value: Any, state: Any) -> dict[str, Any]:
     names = [*mapper.column_attrs.keys(), *mapper.relationships.keys(), *_declared(type(value))]
     given = {name: held[name] for name in names if name in held}
     if dataclasses.is_dataclass(value):  # its defaults stay on the class
-        for name in _declared(type(value)):
-            if name not in given and name in mapper.column_attrs:
+        for name in [name for name in _declared(type(value)) if name not in given]:
+            if name in mapper.relationships:
+                given[name] = [] if mapper.relationships[name].uselist else None
+            elif hasattr(value, name):
                 given[name] = getattr(value, name)
     return given
 
