@@ -94,13 +94,19 @@ _opened: dict[int, os.stat_result] = {}
 _spare: set[int] = set()
 
 
+def release_deleted() -> None:
+    """Give the disk back the space of files that only our descriptors keep."""
+    with no_fork:
+        for descriptor in list(_spare):
+            if not _is_open(descriptor) or not os.fstat(descriptor).st_nlink:
+                _close(descriptor)
+
+
 @contextlib.contextmanager
 def _borrowed(path: str) -> Iterator[int]:
     with no_fork:
+        release_deleted()
         file = os.stat(path)
-        for each in list(_spare):
-            if not _is_open(each) or not os.fstat(each).st_nlink:
-                _close(each)
         descriptor = next((each for each in _spare if os.path.samestat(_opened[each], file)), None)
         if descriptor is None:
             descriptor = os.open(path, os.O_RDONLY)

@@ -11,7 +11,7 @@ from .directory import Directory
 from .errors import Unavailable, VerificationError
 from .keys import DigestKey, has_signing_key
 from .lineage import Lineage
-from .locks import backing_sqlite
+from .locks import backing_sqlite, release_deleted
 from .merkle import Frontier
 from .record import KEY_KINDS, Entry
 from .stores.base import Damaged
@@ -55,6 +55,7 @@ class SoloWriter(Writer):
     def close(self) -> None:
         self._locks.close()
         super().close()
+        release_deleted()  # on a full disk, the next writer needs the room
 
     def _is_new(self) -> bool:
         """A signing key beside a digest key is what remains of a ledger. One on its own was supplied for a new one."""

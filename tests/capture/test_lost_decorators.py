@@ -57,9 +57,10 @@ def test_closures_methods_and_classes_are_not_pickled_by_value(library):
             @{DECORATORS["gate"]}
             async def pay(): pass
             return pay
-        for thing in Desk, Desk(), Desk().pay, Desk.pay, Office, Office.pay, factory():
+        things = [Desk, Desk(), Desk().pay, Desk.pay, Office, Office.pay, factory()]
+        while things:
             try:
-                {library}.dumps(thing)
+                {library}.dumps(things.pop())
             except pickle.PicklingError as error:
                 print(error)
     """)
