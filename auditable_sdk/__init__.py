@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from auditable_ledger.errors import LedgerError
 
+from .capture.instances import provide
+from .capture.kinds import register_type
 from .capture.reading import query
 from .capture.runs import run, step
 from .capture.settings import configure
@@ -13,6 +15,7 @@ from .gate.errors import (
     ActionBlocked,
     ActionInDoubt,
     ActionRefused,
+    AlreadyDone,
     KeyConflict,
     LedgerUnavailable,
     ReplayUndecidable,
@@ -49,6 +52,7 @@ __all__ = [
     "ActionBlocked",
     "ActionInDoubt",
     "ActionRefused",
+    "AlreadyDone",
     "KeyConflict",
     "LedgerError",
     "LedgerUnavailable",
@@ -66,8 +70,10 @@ __all__ = [
     "flush",
     "gate",
     "on_notice",
+    "provide",
     "quarantine",
     "query",
+    "register_type",
     "reject",
     "release",
     "replay",

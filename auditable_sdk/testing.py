@@ -18,7 +18,7 @@ from auditable_ledger.address import JOIN_VARIABLE, STORE_VARIABLE
 from auditable_ledger.directory import EXPECT_VARIABLE
 from auditable_ledger.keys import KEY_VARIABLES
 
-from .capture import settings, sources
+from .capture import instances, settings, sources
 from .capture.durations import Duration, seconds
 from .capture.reading import catch_up
 from .gate import definition, notices
@@ -105,7 +105,7 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _forgetting_local_definitions() -> Iterator[None]:
-    registries: list[dict[Any, Any]] = [definition.registry, sources.registry]
+    registries: list[dict[Any, Any]] = [definition.registry, sources.registry, instances.providers]
     saved, listeners = [dict(registry) for registry in registries], dict(notices.listeners)
     try:
         yield

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from msgspec import Struct
@@ -14,6 +15,7 @@ from auditable_ledger.spool import UNTAGGED, gap, run_tag
 from . import settings
 from .codec import capture, describe
 from .context import Frame
+from .instances import Method
 from .pauses import steering_status
 from .redaction import merged
 from .resources import Template, Unfillable
@@ -25,6 +27,8 @@ log = logging.getLogger("auditable")
 _NOTHING = object()
 _UNCAPTURED = Value(ABSENT)
 OUTSIDE = Frame("")  # a call made outside any run is a run of its own
+# While a policy runs: the resources that it reads for itself, which its gate must lease too.
+policy_reads: ContextVar[list[str] | None] = ContextVar("auditable_policy_reads", default=None)
 
 
 def status_after(error: BaseException | None) -> str:
@@ -63,17 +67,23 @@ class Tool:
         self.name = name
         self.resources = [(t, "read") for t in reads] + [(t, "write") for t in writes]
         self.is_source = is_source
+        self.method = Method.of(target)
 
     def touched(self, arguments: dict[str, Any], known: list[str]) -> list[tuple[str, Any]]:
         found = []
         for template, mode in self.resources:
             try:
+                for field in template.fields:
+                    if field.path:
+                        field.value(arguments, load=False)  # recording never loads a row's columns
                 found.append((template.fill(arguments, known)[1], mode))
             except Unfillable as error:
                 log.warning("%s is recorded without %s: %s.", self.name, template.text, error)
             except Exception as error:
                 report_loss(error)
                 break
+        if (noted := policy_reads.get()) is not None:
+            noted += [resource for resource, mode in found if mode == "read"]
         return found
 
 
@@ -144,6 +154,8 @@ def begin(tool: Tool, outer: Frame | None, instance: Any, args: Args, kwargs: Kw
         arguments = target.arguments(instance, args, kwargs)
         captured = capture(target.own(arguments) if target.injectable else arguments, known, True)
         if tool.resources:
+            if method := tool.method:
+                arguments = arguments | {method.parameter: method.receiver(instance, args, kwargs)}
             resources = tool.touched(arguments, known)
     except Exception as error:
         report_loss(error)

@@ -16,6 +16,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from auditable_ledger.errors import LedgerError
+from auditable_ledger.names import fold
 
 from . import kinds, settings
 from .redaction import REDACTED, Redactor
@@ -58,12 +59,13 @@ class Field(NamedTuple):
         steps = _ACCESS.findall(match[2])
         return cls(text, match[1], tuple(int(item) if item.isdigit() else name or item for name, item in steps))
 
-    def value(self, arguments: Mapping[str, Any]) -> Any:
+    def value(self, arguments: Mapping[str, Any], *, load: bool = True) -> Any:
+        """Without `load`, a column of a row that is not loaded is not fetched, and so cannot be had."""
         try:
             value = arguments[self.parameter]
             for step in self.path:
                 by_item = isinstance(step, int) or isinstance(value, Mapping | sqlite3.Row)
-                value = value[step] if by_item else getattr(value, str(step))
+                value = value[step] if by_item else kinds.attribute(value, str(step), load=load)
         except ValueUnavailable:
             raise
         except Exception as error:
@@ -170,6 +172,11 @@ class Template:
             texts[0] += text + literal
             texts.append(text)
         return texts
+
+    def blank(self, arguments: Mapping[str, Any]) -> Field | None:
+        """A placeholder whose value is None, or has nothing to see in it."""
+        values = zip(self.fields, self.values(arguments), strict=True)
+        return next((field for field, value in values if value is None or not fold(field.spelled(value))), None)
 
     def identity(self, arguments: Mapping[str, Any]) -> str:
         """The true name with equal numbers spelled alike, so that a retry with 2083.2 finds the key of 2083.20."""

@@ -1,15 +1,17 @@
 """Which function reads which resource. A gate's template finds its source by shape."""
 
+import functools
 import inspect
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from .instances import Method, NoInstance, class_of
 from .resources import Field, Template
 from .restore import Classes
-from .wrapping import Args, Kwargs, Target
+from .wrapping import Target, declaration_of
 
 
 class NoSource(LookupError):
@@ -21,6 +23,7 @@ class Source:
         self.target = target
         self.template = template
         self.classes = Classes(target.function)
+        self.method = Method.of(target)
         named = {field.parameter for field in template.fields}
         for parameter in target.signature.parameters.values():
             variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
@@ -30,10 +33,14 @@ class Source:
                     f"{template.text!r}. Add it to the template, or give it a default."
                 )
 
-    def call_for(self, wanted: Template, arguments: Mapping[str, Any]) -> tuple[Args, Kwargs]:
-        """How to call this source so that it reads what `wanted` names in a call with these arguments."""
+    def reader(self, wanted: Template, arguments: Mapping[str, Any], instance: Any = None) -> Callable[[], Any]:
+        """What reads the resource that `wanted` names in a call with these arguments, made on this instance."""
         given: dict[str, Any] = {}
+        of_self: dict[Field, Any] = {}
         for ours, theirs in zip(self.template.fields, align(self.template, wanted) or [], strict=True):
+            if self.method and ours.parameter == self.method.parameter:
+                of_self[ours] = unquote(theirs) if isinstance(theirs, str) else theirs.value(arguments)
+                continue
             if isinstance(theirs, str):
                 given[ours.parameter] = self._from_text(ours, theirs)
                 continue
@@ -42,7 +49,22 @@ class Source:
             if shorter < 0 or theirs.path[shorter:] != ours.path:
                 raise NoSource(f"{self.target.name} needs the whole {ours.parameter}, and {wanted.text} gives a part")
             given[ours.parameter] = theirs._replace(path=theirs.path[:shorter]).value(arguments)
-        return self.target.call_with(given)
+        args, kwargs = self.target.call_with(given)
+        function = self._bound(self.method, instance, of_self) if self.method else self.target.function
+        return functools.partial(function, *args, **kwargs)
+
+    def _bound(self, method: Method, instance: Any, fields: dict[Field, Any]) -> Callable[..., Any]:
+        if instance is not None and method.takes_class:
+            instance = class_of(instance)
+        is_ours = instance is not None and method.distance(class_of(instance)) is not None
+        if not (is_ours and method.takes_class == isinstance(instance, type) and method.fits(instance, fields)):
+            try:
+                instance = method.obtain(method.owner, fields)
+            except NoInstance as error:
+                raise NoSource(f"{self.target.qualname} is a method, and {error}") from error
+        found: Callable[..., Any] | None = getattr(instance, self.target.name, None)
+        is_overridden = getattr(declaration_of(found), "target", None) is not self.target
+        return found if found and is_overridden else functools.partial(self.target.function, instance)
 
     def _from_text(self, field: Field, text: str) -> Any:
         if field.path:
@@ -82,24 +104,32 @@ def _differs(new: Target, old: Target) -> bool:
 
 
 def register(source: Source) -> None:
-    other = registry.get(source.template.shape)
+    """Classes may each have a source of one shape, since a gate asks that of its own class."""
+    place = source.method.owner if source.method else "", *source.template.shape
+    other = registry.get(place)
     if other and _differs(source.target, other.target):
         raise ValueError(
             f"{source.target.place} and {other.target.place} are both sources of {source.template.text!r}, "
             "so a gate could not tell which to ask. Keep one, or make the other a @tool(reads=[...])."
         )
-    registry[source.template.shape] = source
+    registry[place] = source
 
 
-def find(wanted: Template) -> Source:
-    """The source of the same shape, or else the most specific one that covers it."""
-    if found := registry.get(wanted.shape):
+def find(wanted: Template, cls: type | str | None = None) -> Source:
+    """The most specific source that covers it. Those of the gate's own class, given or named, come first."""
+    if cls is None and (found := registry.get(("", *wanted.shape))):
         return found
-    fitting = [source for source in list(registry.values()) if align(source.template, wanted) is not None]
-    fitting.sort(key=lambda source: len(source.template.fields))
+
+    def rank(source: Source) -> tuple[bool, int, int]:
+        method, distance = source.method, None
+        if method and cls:
+            distance = method.distance(cls) if isinstance(cls, type) else 0 if method.owner == cls else None
+        return distance is None, len(source.template.fields), bool(method) if distance is None else distance
+
+    fitting = sorted((each for each in list(registry.values()) if align(each.template, wanted) is not None), key=rank)
     if not fitting:
         raise NoSource(f"no source reads {wanted.text}. Import or write a function with @source({wanted.text!r})")
-    if len(fitting) > 1 and len(fitting[0].template.fields) == len(fitting[1].template.fields):
-        both = " and ".join(source.template.text for source in fitting[:2])
+    if len(fitting) > 1 and rank(fitting[0]) == rank(fitting[1]):
+        both = " and ".join(f"{source.template.text} ({source.target.qualname})" for source in fitting[:2])
         raise NoSource(f"{wanted.text} fits both {both}. Give it a source of its own")
     return fitting[0]

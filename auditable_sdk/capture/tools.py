@@ -8,6 +8,7 @@ from . import sources
 from .context import current
 from .entering import wrap
 from .generators import follow, follow_async
+from .instances import nameable
 from .recording import Call, Tool, begin
 from .resources import Template, templates
 from .shortcut import shortened
@@ -91,7 +92,7 @@ def tool(
     def decorate(function: F) -> F:
         target = Target(function, "tool")
         where = f"@tool {target.qualname}"
-        declared = [templates(given, target.parameters, where) for given in (reads, writes)]
+        declared = [templates(given, nameable(target), where) for given in (reads, writes)]
         return _recorded(function, Tool(target, checked_name(name, where) or target.name, *declared))
 
     return decorate if function is None else decorate(function)
@@ -104,12 +105,7 @@ def source(resource: str) -> Callable[[F], F]:
 
     def decorate(function: F) -> F:
         target = Target(function, "source")
-        if target.is_method:
-            raise TypeError(
-                f"@source {target.qualname}: a gate would have no `self` to call it with. Use a function, "
-                f"or decorate the bound method: source({resource!r})(instance.{target.name})."
-            )
-        template = Template(resource, target.parameters, f"@source {target.qualname}")
+        template = Template(resource, nameable(target), f"@source {target.qualname}")
         sources.register(sources.Source(target, template))
         return _recorded(function, Tool(target, target.name, [template], [], is_source=True))
 

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from ..capture.copies import clone
+from ..capture.unavailable import Unavailable
 
 State = dict[str, Any]
 
@@ -25,6 +26,7 @@ class Action:
     The states map the gate's aliases to values. `snapshot` is what the run had read,
     `before` the live state that the gate judged, and `after` the state once the function returned.
     `key` and `compensation_key` are the same in every process, for a provider's idempotency header.
+    `instance` is the `self` of a gated method. It is shared, and not copied.
     """
 
     id: str = ""
@@ -37,6 +39,7 @@ class Action:
     before: State = field(default_factory=dict)
     after: State = field(default_factory=dict)
     key: str = ""
+    instance: Any = field(default=None, repr=False, compare=False)
 
     @property
     def compensation_key(self) -> str:
@@ -54,8 +57,16 @@ class Notice:
     reason: str
 
 
-def copy_of(action: Action) -> Action:
-    twin = object.__new__(Action)
+NEVER_READ = "Read it first, inside the same run"
+
+
+def never_read(resource: str) -> Unavailable:
+    """What `snapshot` has for a resource that the run did not read."""
+    return Unavailable(f"this run has not read {resource}. {NEVER_READ}")
+
+
+def copy_of(action: Action, cls: type[Action] = Action) -> Action:
+    twin = object.__new__(cls)
     fields = vars(twin)
     fields.update(vars(action))
     fields["args"] = clone(action.args, everything=False)

@@ -1,14 +1,16 @@
 """Judge a call on live state, in the light of any approval or quarantine. Writes nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from auditable_ledger import clock, protocol
-from auditable_ledger.protocol import StoredAction
+from auditable_ledger.protocol import Namesake, StoredAction
 
 from ..capture import settings
 from ..capture.codec import describe
 from ..capture.fingerprint import fingerprint
+from ..capture.recording import policy_reads
 from ..capture.sources import NoSource
+from . import approvals
 from .action import Action, State, Verdict
 from .attempt import Attempt
 from .changes import describe_changes
@@ -16,6 +18,8 @@ from .quarantine import describe_quarantines
 from .recorded import Recorded
 from .runner import Runner
 from .verdicts import Answer, Opinion, ask, joined, verdict_for_failure
+
+_NEVER_RAN = "pending_review", "rejected"
 
 
 @dataclass
@@ -26,7 +30,10 @@ class Assessment:
     # False if the policy could not be asked, or crashed. `cause` is then the exception, if there was one.
     judged: bool = True
     cause: Exception | None = None
-    state_digest: str | None = None
+    # What the policy asked a person.
+    question: str | None = None
+    # The resources that the policy read for itself.
+    consulted: tuple[str, ...] = ()
 
 
 class _CannotRead(Exception):
@@ -40,14 +47,24 @@ async def assess(runner: Runner, attempt: Attempt, held: StoredAction | None) ->
     try:
         live = await _read(runner, attempt)
     except _CannotRead as error:
-        action = attempt.action({}, by)
         cause = error.__cause__ if isinstance(error.__cause__, Exception) else None
-        opinion = Opinion(Answer.CRASHED, str(error), cause)
-    else:
-        action = attempt.action(live, by)
+        return Assessment(Verdict.BLOCK, attempt.text(str(error)), attempt.action({}, by), judged=False, cause=cause)
+    action, lapse = attempt.action(live, by), ""
+    if approved:
+        expired = f"the approval by {approved.approved_by} has expired"
+        if lapse := await _lapse(runner, attempt, Recorded(approved), live) if by else expired:
+            action = replace(action, approved_by=None)
+    consulted: list[str] = []
+    token = policy_reads.set(consulted)
+    try:
         opinion = await ask(runner, attempt.gate.policy, live, action, attempt.known)
-    found = await _weigh(runner, attempt, action, opinion, approved)
-    found.reason = attempt.text(found.reason)
+    finally:
+        if policy_reads.get() is consulted:  # the collector closes an abandoned coroutine in another context
+            policy_reads.reset(token)
+    found = await _weigh(runner, attempt, action, opinion, held)
+    found.reason = attempt.text(joined(found.reason, lapse if found.verdict is Verdict.HUMAN_REVIEW else ""))
+    found.question = attempt.text(opinion.reason) if opinion.answer is Answer.UNDECIDABLE else None
+    found.consulted = tuple(consulted)
     return found
 
 
@@ -67,32 +84,59 @@ async def _read(runner: Runner, attempt: Attempt) -> State:
     return live
 
 
+async def _lapse(runner: Runner, attempt: Attempt, approved: Recorded, live: State) -> str:
+    """What has changed of all that the approval binds. Empty if nothing has."""
+    by = approved.stored.approved_by
+    if columns := approvals.changed_columns(approved, attempt.given.compared, attempt.known):
+        return f"{columns} is no longer what {by} approved"
+    # Older ledgers have a digest of the whole state.
+    for digest in approvals.state_digest(attempt.reads, attempt.writes, live), fingerprint(live):
+        if await runner.blocking(settings.client().ask, protocol.Keyed(digest), str) == approved.stored.state_digest:
+            return ""
+    bound = approvals.bound(attempt.reads, attempt.writes)
+    changes = describe_changes(bound, approved.moments["before"], attempt.before)
+    return joined(f"the state is no longer what {by} approved", changes)
+
+
 async def _weigh(
-    runner: Runner, attempt: Attempt, action: Action, opinion: Opinion, approved: StoredAction | None
+    runner: Runner, attempt: Attempt, action: Action, opinion: Opinion, held: StoredAction | None
 ) -> Assessment:
     by, reason = action.approved_by, opinion.reason
-    if opinion.answer is Answer.CRASHED:
+    if opinion.answer is Answer.CRASHED or opinion.is_blind:
         return Assessment(Verdict.BLOCK, reason, action, judged=False, cause=opinion.error)
-
-    # An approval lifts only the quarantines that its review named.
-    lifted = Recorded(approved).detail.quarantines if approved and by else []
-    if quarantines := [found for found in attempt.seen.quarantines if found.seq not in lifted]:
-        reason = joined(describe_quarantines(quarantines), "" if opinion.answer is Answer.HOLDS else reason)
-        return Assessment(Verdict.HUMAN_REVIEW, reason, action, state_digest=fingerprint(action.before))
-
+    approved = Recorded(held) if held and by else None
+    if concerns := _concerns(attempt, held, approved):
+        return Assessment(
+            Verdict.HUMAN_REVIEW, joined(concerns, "" if opinion.answer is Answer.HOLDS else reason), action
+        )
     if opinion.answer is Answer.HOLDS:
         return Assessment(Verdict.ALLOW, reason, action)
     if opinion.answer is Answer.FAILS:
         verdict = await verdict_for_failure(runner, attempt.gate.policy, action, attempt.known)
         changes = describe_changes(attempt.reads, attempt.snapshot, attempt.before)
         return Assessment(verdict, joined(reason, changes), action)
+    if approved is None:
+        return Assessment(Verdict.HUMAN_REVIEW, reason, action)
+    if why := approvals.still_open(approved, opinion, attempt.before):
+        return Assessment(Verdict.HUMAN_REVIEW, joined(reason, f"{by} approved it, but {why}"), action)
+    return Assessment(Verdict.ALLOW, joined(f"approved by {by}", reason), action)
 
-    digest = fingerprint(action.before)
-    if approved and by:
-        if await runner.blocking(settings.client().ask, protocol.Keyed(digest), str) == approved.state_digest:
-            return Assessment(Verdict.ALLOW, joined(f"approved by {by}", reason), action)
-        changes = describe_changes(attempt.reads, Recorded(approved).moments["before"], attempt.before)
-        reason = joined(reason, f"the state is no longer what {by} approved", changes)
-    elif approved:
-        reason = joined(reason, f"the approval by {approved.approved_by} has expired")
-    return Assessment(Verdict.HUMAN_REVIEW, reason, action, state_digest=digest)
+
+def _concerns(attempt: Attempt, held: StoredAction | None, approved: Recorded | None) -> str:
+    """Reasons to ask a person whatever the policy says. An approval lifts only those that its review named."""
+    lifted = {*approved.detail.quarantines, *approved.detail.namesakes} if approved else set()
+    quarantines = [found for found in attempt.seen.quarantines if found.seq not in lifted]
+    namesakes = [
+        other
+        for other in attempt.seen.namesakes
+        if other.id not in lifted and not (held and other.seq > held.seq and other.status in _NEVER_RAN)
+    ]
+    return joined(describe_quarantines(quarantines), *(_describe(other, attempt.key) for other in namesakes[-3:]))
+
+
+def _describe(other: Namesake, key: str | None) -> str:
+    if other.status == "rejected":
+        note = f" ({other.note})" if other.note else ""
+        return f"a person rejected action {other.id}, which has the key {other.key or key}{note}"
+    theirs = "an erased key" if other.key is None else ascii(other.key)
+    return f"its key {key!a} may be another spelling of {theirs}, whose action {other.id} is {other.status}"

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Raw
 
 from auditable_ledger import clock, protocol
+from auditable_ledger.names import fold, folded_digest
 from auditable_ledger.record import (
     Change,
     Detail,
@@ -23,9 +24,8 @@ from auditable_ledger.record import (
 )
 
 from ..capture import context
-from ..capture.codec import capture, capture_text, is_plain
+from ..capture.codec import capture, capture_text
 from ..capture.context import RUN_SCOPE, Frame
-from ..capture.copies import clone
 from ..capture.fingerprint import fingerprint
 from ..capture.host_calls import HostCall
 from ..capture.recording import observe
@@ -34,21 +34,14 @@ from ..capture.resources import Unfillable
 from ..capture.restore import restore
 from ..capture.unavailable import guarded
 from . import journal, scope
-from .action import Action, State, Verdict
+from .action import Action, State, Verdict, never_read
+from .arguments import Arguments
 from .definition import Gate
 from .recorded import Moment
 
 
-def _differs(now: Any, then: Any) -> bool:
-    # A comparison with small plain data is bounded by it. With anything else it might never end.
-    if is_plain(then):
-        with contextlib.suppress(Exception):
-            return bool(now != then)
-    return fingerprint(now) != fingerprint(then)
-
-
 class Attempt:
-    def __init__(self, gate: Gate, arguments: dict[str, Any]) -> None:
+    def __init__(self, gate: Gate, given: dict[str, Any]) -> None:
         self.gate = gate
         outer = context.current.get()
         self.id, self._name = outer.seat.pop() if outer and outer.seat else (clock.new_id(), gate.target.name)
@@ -60,25 +53,30 @@ class Attempt:
         self.scope = scope.current.get()
         self._known = list(self.outer.secrets)
         self._learned: list[str] = []
-        self._given = arguments
-        self._own = clone(gate.target.own(arguments), everything=False)
-        self.arguments = arguments | self._own if gate.target.injectable else self._own
-        self.args = capture(self._own, self.known, arguments=True)
-        self.args_digest = fingerprint((gate.name, self._own))
+        self.given = Arguments(gate, given)
+        self.arguments = self.given.for_templates
+        self.args = capture(self.given.recorded, self.known, arguments=True)
+        self.args_digest = fingerprint((gate.name, self.given.compared))
+        if gate.method:
+            gate.method.remember(self.given.instance, self.given.instance_fields)
 
         self.reads: dict[str, str] = {}
         self.writes: list[str] = []
         self.key: str | None = None
         self.key_digest: str | None = None
+        self._folded: tuple[str, str] | None = None
+        # Resources outside `reads` that the policy turned out to read.
+        self.also_read: list[str] = []
         self._thread: str | None = None
         self._turn: tuple[str, int] | None = None
         # Lease names, each with the text that may be shown for it.
         self.leases: dict[str, str] = {}
-        self.unfillable: str | None = None
+        # Why the call cannot be told from others, and so cannot be judged.
+        self.unfillable = self.given.fault()
         try:
             self._fill()
         except Unfillable as error:
-            self.unfillable = str(error)
+            self.unfillable = self.unfillable or str(error)
 
         self.seen = protocol.Context(None, False, {}, None, [])
         self.snapshot: Moment = {}
@@ -92,21 +90,17 @@ class Attempt:
             self._known = merged(self._known, self._learned)
         return self._known
 
-    def changed_argument(self) -> str | None:
-        """The name of an argument that is no longer as it was captured, if there is one."""
-        for name, then in self._own.items():
-            if (now := self._given[name]) is not then and _differs(now, then):
-                return str(name)
-        return None
-
     def _fill(self) -> None:
         gate, arguments, known = self.gate, self.arguments, self.known
         reads = {alias: template.fill(arguments, known) for alias, template in gate.reads.items()}
         writes = [template.fill(arguments, known) for template in gate.writes]
         if gate.key:
+            if blank := gate.key.blank(arguments):
+                raise Unfillable(f"{{{blank.text}}} is None or blank, so other calls would have the same key. Give it")
             key, self.key = gate.key.identity(arguments), gate.key.fill(arguments, known)[1]
             self.key_digest = sha256(key.encode(errors="surrogatepass")).hexdigest()
-            self.leases[f"key:{key}"] = f"the key {self.key}"
+            self._folded = folded_digest(key), folded_digest(self.key)
+            self.leases[f"key:{fold(key)}"] = f"the key {self.key}"
         if not (reads or writes):
             return
         self.reads = {alias: stored for alias, (_, stored) in reads.items()}
@@ -114,6 +108,18 @@ class Attempt:
         for name, stored in (*reads.values(), *writes):
             # Gates know a resource by its true name, and sweeps by the stored one.
             self.leases[scope.on_resource(name)] = self.leases[scope.on_resource(stored)] = stored
+
+    def lease_too(self, resources: list[str]) -> bool:
+        """Whether any of these is new."""
+        new = {scope.on_resource(name): name for name in resources if scope.on_resource(name) not in self.leases}
+        self.leases |= new
+        self.also_read += new.values()
+        return bool(new)
+
+    @property
+    def _is_confined(self) -> bool:
+        """With no key and an argument left out, a like call in another run may be another caller's."""
+        return self.key is None and self._thread is None and self.given.is_partial
 
     def imply_key(self) -> None:
         """With no key, the identity that a framework gives the call stands in for one."""
@@ -144,8 +150,17 @@ class Attempt:
         return Frame(outer.run, outer.agent, self.id, read_scope, tuple(self.known), False, self._learned, inner)
 
     def question(self) -> protocol.Lookup:
-        scopes, resources = [RUN_SCOPE, *self.scope.enclosing], [*self.reads.values()]
-        return protocol.Lookup(self.outer.run, scopes, resources, self.key_digest, self.args_digest, self.key is None)
+        return protocol.Lookup(
+            self.outer.run,
+            [RUN_SCOPE, *self.scope.enclosing],
+            [*self.reads.values(), *self.also_read],
+            self.key_digest,
+            self.args_digest,
+            implied=self.key is None,
+            confined=self._is_confined,
+            folded=self._folded,
+            writes=self.writes,
+        )
 
     def learn(self, seen: protocol.Context) -> None:
         self.seen, self.snapshot, self.before = seen, {}, {}
@@ -166,12 +181,13 @@ class Attempt:
         return Action(
             id=self.action_id,
             gate=self.gate.name,
-            args=self.arguments,
+            args=self.given.for_callbacks,
             at=datetime.fromisoformat(self.read_at),
             approved_by=approved_by,
-            snapshot=guarded(live | seen),
+            snapshot=guarded({alias: never_read(resource) for alias, resource in self.reads.items()} | seen),
             before=live,
             key=self.key or self.action_id,
+            instance=self.given.instance,
         )
 
     def text(self, prose: str) -> str:
@@ -180,13 +196,17 @@ class Attempt:
     def _step(self, status: str) -> Step:
         return Step(self.id, status, self._name, self.started_at, self.outer.step, action=self.action_id)
 
-    def judged(self, status: Status, verdict: Verdict, reason: str, rev: int, **fields: Any) -> Entry:
+    def judged(
+        self, status: Status, verdict: Verdict, reason: str, rev: int, question: str | None = None, **fields: Any
+    ) -> Entry:
         """The action record. It binds the data, the model's decision and the call itself."""
         gate, runs = self.gate, status == "running"
         decision = (self.outer.call and self.outer.call.decision) or self.seen.decision
-        detail = Detail(key=self.key, reason=reason, cost=self._cost(), writes=self.writes, decision=decision)
+        detail = Detail(key=self.key, reason=reason, cost=self.cost(), writes=self.writes, decision=decision)
         detail.undoes, detail.error = self.scope.undoes, None if runs else reason
-        detail.thread = self._thread
+        detail.thread, detail.confined, detail.instance = self._thread, self._is_confined, self.given.class_name
+        detail.question, detail.namesakes = question, [other.id for other in self.seen.namesakes]
+        detail.settle, detail.reversible = gate.settle, gate.compensate is not None
         detail.within = list(self.scope.enclosing)
         detail.quarantines = [quarantine.seq for quarantine in self.seen.quarantines]
         for alias, resource in self.reads.items():
@@ -197,6 +217,7 @@ class Attempt:
             detail.touches.append(Touch(self.id, resource, "read", grade, self.read_at))
             if read:
                 detail.edges.append(Edge(self.id, read.step, resource, read.grade))
+        detail.touches += [Touch(self.id, resource, "read", "observed", self.read_at) for resource in self.also_read]
         if runs:
             now = clock.now()
             detail.touches += [Touch(self.id, resource, "write", "declared", now) for resource in self.writes]
@@ -214,6 +235,7 @@ class Attempt:
             approval_ttl=gate.approval_ttl,
             key_digest=self.key_digest,
             args_digest=self.args_digest,
+            folded_digest=self._folded[0] if self._folded and self.key_digest else None,
             **fields,
         )
         record = journal.entry(
@@ -229,15 +251,25 @@ class Attempt:
         record.body.at = self.read_at  # so that `Action.at` is the same now and when it is read back
         return record
 
-    def _cost(self) -> float | None:
+    def cost(self) -> float | None:
         if self.gate.cost:
             with contextlib.suppress(Exception):
                 if math.isfinite(cost := float(self.gate.cost.value(self.arguments))):
                     return cost
         return None
 
-    def ended(self, status: Status, step_status: str, detail: Detail, review: str | None = None, **parts: Any) -> Entry:
-        change = Change(self.action_id, status, holder=self.id, review=review, gate=self.gate.name)
+    def ended(
+        self,
+        status: Status,
+        step_status: str,
+        detail: Detail,
+        review: str | None = None,
+        lagging: bool = False,
+        **parts: Any,
+    ) -> Entry:
+        change = Change(self.action_id, status, holder=self.id, review=review, gate=self.gate.name, lagging=lagging)
+        if lagging or status == "in_doubt":
+            change.uptime = clock.uptime()
         return journal.entry("outcome", self.outer.run, change, detail, step=Step(self.id, step_status), **parts)
 
     def note(self, status: str, *, error: str | None = None, result: Value | None = None) -> None:

@@ -1,6 +1,7 @@
 """What happens when a gated function is called: the gate itself, then its fallback and any notices."""
 
 import functools
+import inspect
 from typing import Any
 
 from auditable_ledger import clock
@@ -25,6 +26,10 @@ _TRIES = 5
 
 async def call(runner: Runner, gate: Gate, wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Ending:
     given = gate.target.arguments(instance, args, kwargs, strict=True)
+    if gate.method:
+        given = {gate.method.parameter: gate.method.receiver(instance, args, kwargs)} | given
+    elif instance is not None and (unnamed := [name for name in gate.target.parameters[:1] if name not in given]):
+        given = {unnamed[0]: instance} | given  # a function that was put on a class: its `self` is an argument
     function = functools.partial(wrapped, *args, **kwargs)
     if gate.shadow:
         return await run_in_shadow(runner, Attempt(gate, given), function)
@@ -43,7 +48,7 @@ async def call(runner: Runner, gate: Gate, wrapped: Any, instance: Any, args: Ar
             continue
         except ActionBlocked:
             # Only for a call that will never run. One that is held, busy or in doubt may yet have its own effect.
-            if gate.fallback is None or lifecycle.blocked is None:
+            if gate.fallback is None or lifecycle.blocked is None or attempt.unfillable:
                 raise
         finally:
             if runner.notices:
@@ -58,14 +63,19 @@ async def _identified(attempt: Attempt, lifecycle: Lifecycle) -> Ending:
         ending = await lifecycle.run()
         return ending
     finally:
-        if ending is None or ending.error is not None:
+        if ending is None or ending.error is not None or not ending.is_settled:
             attempt.did_not_return()
 
 
 async def _fall_back(runner: Runner, attempt: Attempt, action: Action) -> Ending:
     gate, outer, step_id, started_at = attempt.gate, attempt.outer, clock.new_id(), clock.now()
     assert gate.fallback is not None
-    args, kwargs = gate.target.call_with(attempt.arguments) if gate.fallback_is_drop_in else ((copy_of(action),), {})
+    args: Args = (copy_of(action),)
+    kwargs: Kwargs = {}
+    if gate.fallback_is_drop_in:
+        args, kwargs = gate.target.call_with({name: attempt.arguments[name] for name in gate.target.parameters})
+        if gate.method and gate.method.parameter in inspect.signature(gate.fallback).parameters:
+            args = (action.instance, *args)
     detail, result = Detail(edges=[Edge(step_id, attempt.id, None, "observed")]), None
     try:
         frame = Frame(outer.run, outer.agent, step_id, outer.scope, tuple(attempt.known), call=outer.call)

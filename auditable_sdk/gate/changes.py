@@ -3,11 +3,13 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 
 from auditable_ledger.record import Value
 
+from ..capture.fingerprint import fingerprint
 from ..capture.restore import Classes, restore
 
 Path = tuple[Any, ...]
@@ -26,8 +28,13 @@ def same(old: Any, new: Any) -> bool:
         return math.isclose(old, new, abs_tol=1e-9, rel_tol=1e-12) or (old != old and new != new)
     try:
         return bool(old == new) or (old != old and new != new)
-    except ArithmeticError:  # a signalling NaN
-        return False
+    except (ArithmeticError, TypeError, ValueError):  # a signalling NaN, or an array
+        return fingerprint(old) == fingerprint(new)
+
+
+def as_number(value: Any) -> Decimal | None:
+    number = Decimal(str(value) if type(value) is float else value) if type(value) in (int, float, Decimal) else None
+    return number if number is not None and number.is_finite() else None
 
 
 def differences(old: Any, new: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:

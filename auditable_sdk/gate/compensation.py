@@ -16,6 +16,7 @@ from . import journal, scope
 from .action import Notice, copy_of
 from .caution import not_yet_shown
 from .changes import describe_changes
+from .outcomes import looks_like_an_error
 from .planning import Ruling
 from .recorded import Moment, Recorded
 from .runner import Runner
@@ -43,7 +44,7 @@ async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
         faults.point("compensate.after_intent")
         inside = scope.Scope(scope.current.get().holder, undoes=recorded.id)
         failure: BaseException | None = None
-        known = live.secrets(recorded)
+        known, look = live.secrets(recorded), None
         try:
             with (
                 scope.entered(Frame(recorded.stored.run, step=step_id, scope=None), inside),
@@ -51,7 +52,8 @@ async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
             ):
                 callback = gate_of(recorded).compensate
                 assert callback is not None
-                result = capture(await runner.call(callback, copy_of(recorded.action)), known)
+                returned = await runner.call(callback, copy_of(recorded.action))
+                result, look = capture(returned, known), looks_like_an_error(returned)
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -59,8 +61,9 @@ async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
         faults.point("compensate.after_effect")
         live.forget([*recorded.reads.values(), *recorded.writes])
 
-        if failure or needed:
+        if failure or needed or look:
             cause = f"compensate needs a value, but {needed[0]}" if needed else None
+            cause = cause or (look and f"compensate returned {look}, which looks like an error")
             cause = cause or f"compensate raised {describe(failure or Exception(), known)}"
             # The mark keeps sweeps from trying it again by themselves.
             lacked: dict[str, Moment] | None = moments | {"lacked": {}} if needed else None

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from ..capture.durations import Duration, seconds
 from ..capture.entering import wrap
+from ..capture.instances import nameable
 from ..capture.resources import Field, Template, templates
 from ..capture.restore import Classes
 from ..capture.tools import checked_name
@@ -18,6 +19,13 @@ from .runner import AsyncRunner, Runner
 
 F = TypeVar("F", bound=Callable[..., Any])
 ErrorTypes = type[BaseException] | Iterable[type[BaseException]]
+_CALLBACKS = {
+    "policy": ("state", "action"),
+    "rewind": ("state", "action"),
+    "compensate": ("action",),
+    "reconcile": ("action",),
+    "succeeded": ("result",),
+}
 
 
 def gate(
@@ -27,6 +35,8 @@ def gate(
     writes: Collection[str] = (),
     key: str | None = None,
     cost: str | None = None,
+    ignore: Collection[str] = (),
+    succeeded: Callable[[Any], Any] | None = None,
     watch: Duration | None = None,
     rewind: Rewind | None = None,
     compensate: Callback | None = None,
@@ -36,7 +46,7 @@ def gate(
     clean_errors: ErrorTypes = (),
     settle: Duration = "60s",
     approval_ttl: Duration = "24h",
-    lease_timeout: Duration = "60s",
+    lease_timeout: Duration | None = None,
     fallback: Callable[..., Any] | None = None,
     mode: Literal["enforce", "shadow"] = "enforce",
 ) -> Callable[[F], F]:
@@ -47,6 +57,9 @@ def gate(
     writes: the resources that the function changes.
     key: a template. The effect happens at most once per key, across the whole ledger.
     cost: the parameter that holds the amount, for the `cost` column.
+    ignore: parameters that do not decide the effect, such as a session, and so are not compared.
+    succeeded: `(result) -> bool`. False means that nothing happened. Without it, a result that looks
+        like an error leaves the action in doubt.
     watch: how long after the commit sweeps go on judging the action.
     rewind: `(state, action) -> state` as it would be without this action.
     compensate: `(action)`. Reverses the effect.
@@ -56,7 +69,8 @@ def gate(
     clean_errors: exceptions that prove that nothing happened. Any other leaves the action in doubt.
     settle: how long a doubtful request may still land. Only then does None from `reconcile` count.
     approval_ttl: how long a person's approval stays good.
-    lease_timeout: how long to wait for other calls on the same key or resources.
+    lease_timeout: how long to wait for other calls on the same key or resources. By default 60 s,
+        and 10 s for one that is in doubt.
     fallback: called when the call is blocked, and its result returned. It takes `(action)`, or else
         the same parameters as the function.
     mode: "shadow" records verdicts and enforces none.
@@ -64,13 +78,14 @@ def gate(
 
     def decorate(function: F) -> F:
         target = Target(function, "gate")
-        where, parameters = f"@gate {target.qualname}", target.parameters
+        where, parameters = f"@gate {target.qualname}", nameable(target)
         if reads is not None and not (isinstance(reads, Mapping) and all(isinstance(a, str) for a in reads)):
             raise TypeError(f'{where}: reads maps aliases to resources, as in {{"budget": "budget/{{team}}"}}.')
         if not isinstance(cost, str | None):
             raise TypeError(f'{where}: cost names the parameter that holds the amount, as in cost="amount".')
         if mode not in ("enforce", "shadow"):
             raise ValueError(f'{where}: mode={mode!r} is not known. Give "enforce" or "shadow".')
+        waiting = 60 if lease_timeout is None else seconds(lease_timeout, "lease_timeout")
         defined = Gate(
             name=checked_name(name, where) or target.qualname,
             target=target,
@@ -91,7 +106,10 @@ def gate(
             clean_errors=_error_types(clean_errors, where),
             settle=seconds(settle, "settle"),
             approval_ttl=seconds(approval_ttl, "approval_ttl"),
-            lease_timeout=seconds(lease_timeout, "lease_timeout"),
+            lease_timeout=waiting,
+            doubt_timeout=Gate.doubt_timeout if lease_timeout is None else waiting,
+            succeeded=succeeded,
+            ignore=_ignored(ignore, parameters, where),
         )
         check_definition(defined, where)
         register(defined)
@@ -119,19 +137,29 @@ def _error_types(given: ErrorTypes, where: str) -> tuple[type[BaseException], ..
     return types
 
 
+def _ignored(given: Collection[str], parameters: list[str], where: str) -> frozenset[str]:
+    names = [given] if isinstance(given, str) else list(given)
+    if unknown := [name for name in names if name not in parameters]:
+        known = ", ".join(parameters) or "none"
+        raise ValueError(f"{where}: ignore has {unknown[0]!r}, which is no parameter. The parameters are: {known}.")
+    return frozenset(names)
+
+
 def check_definition(gate: Gate, where: str) -> None:
     if gate.target.shape.endswith("generator"):
         raise TypeError(f"{where}: a generator acts after its call returns, outside the gate. Return a list.")
-    if gate.watch and gate.target.is_method:
-        raise TypeError(
-            f"{where}: `self` is never recorded, so a sweep could not act for a method. Use a function, "
-            f"or decorate the bound method: gate(...)(instance.{gate.target.name})."
-        )
-    for role, count in ("policy", 2), ("rewind", 2), ("compensate", 1), ("reconcile", 1):
+    if (method := gate.method) and not method.takes_class:
+        named = [field for field in gate.fields if field.parameter == "self"]
+        if not (named or "self" in gate.ignore) or not all(field.path for field in named):
+            raise TypeError(
+                f"{where}: the gate cannot tell one instance from another, so they would share keys and approvals. "
+                'Name the fields that do in a template, as in key="refund/{self.tenant}/{ticket}". '
+                'If any instance is as good as another, say ignore=["self"].'
+            )
+    for role, takes in _CALLBACKS.items():
         callback = getattr(gate, role)
-        if (callback is not None or role == "policy") and not _takes(callback, count):
-            takes = "(state, action)" if count == 2 else "(action)"
-            raise TypeError(f"{where}: {role} must be a function that takes {takes}.")
+        if (callback is not None or role == "policy") and not _takes(callback, len(takes)):
+            raise TypeError(f"{where}: {role} must be a function that takes ({', '.join(takes)}).")
     if gate.fallback is not None and not (gate.fallback_is_drop_in or _takes(gate.fallback, 1)):
         raise TypeError(f"{where}: fallback must take (action), or the same parameters as the function.")
     if gate.fallback is not None and not gate.fallback_is_drop_in and len(gate.target.parameters) == 1:
@@ -152,7 +180,7 @@ def check_definition(gate: Gate, where: str) -> None:
 
 def _is_drop_in(fallback: Any, target: Target) -> bool:
     try:
-        return list(inspect.signature(fallback).parameters) == target.parameters
+        return list(inspect.signature(fallback).parameters) in (target.parameters, nameable(target))
     except (TypeError, ValueError):
         return False
 

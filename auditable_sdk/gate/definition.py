@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..capture import sources
 from ..capture.copies import clone
+from ..capture.instances import Method, class_of
 from ..capture.resources import Field, Template
 from ..capture.restore import Classes
 from ..capture.sameness import closure_of, same_code
@@ -36,21 +38,35 @@ class Gate:
     settle: float
     approval_ttl: float
     lease_timeout: float
+    # How long a call waits behind an action in doubt. By default less than `settle`, so that while a provider
+    # is slow callers are told so, and do not go out one after another as each doubt lapses.
+    doubt_timeout: float = 10
+    succeeded: Callable[[Any], Any] | None = None
+    ignore: frozenset[str] = frozenset()
     has_twins: bool = False
+
+    @cached_property
+    def method(self) -> Method | None:
+        return Method.of(self.target)
+
+    @cached_property
+    def fields(self) -> list[Field]:
+        """All that its templates and its cost name."""
+        named = [field for each in (*self.reads.values(), *self.writes, self.key) if each for field in each.fields]
+        return list(dict.fromkeys([*named, self.cost] if self.cost else named))
 
     async def read(self, runner: Runner, alias: str, arguments: Mapping[str, Any]) -> Any:
         """The live state of one resource: a copy, since a source may hand out what it goes on to change."""
-        template = self.reads[alias]
-        source = sources.find(template)
-        args, kwargs = source.call_for(template, arguments)
-        return clone(await runner.call(source.target.function, *args, **kwargs), everything=True)
+        template, instance = self.reads[alias], arguments.get(self.method.parameter) if self.method else None
+        source = sources.find(template, None if instance is None else class_of(instance))
+        return clone(await runner.call(source.reader(template, arguments, instance)), everything=True)
 
     async def read_all(self, runner: Runner, arguments: Mapping[str, Any]) -> State:
         return {alias: await self.read(runner, alias, arguments) for alias in self.reads}
 
     def classes_of(self, alias: str) -> Classes:
         try:
-            return sources.find(self.reads[alias]).classes
+            return sources.find(self.reads[alias], self.method and self.method.owner).classes
         except LookupError:
             return self.classes
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CoroutineType
 from typing import Any
 
@@ -14,10 +14,11 @@ from ..capture import settings
 from ..capture.codec import capture, describe
 from ..capture.pauses import paused_before_acting, steering_status
 from ..capture.recording import status_after
-from . import doubt, journal, scope
+from . import doubt, journal, lag, scope
 from .action import Action
 from .attempt import Attempt
 from .errors import ActionInDoubt, ActionRefused
+from .outcomes import outcome_of
 from .runner import Runner
 
 _PAUSED_LATE = (
@@ -32,6 +33,7 @@ class Ending:
 
     result: Any = None
     error: BaseException | None = None
+    is_settled: bool = True  # False for a result that is, or may be, a failure
 
     def unwrap(self) -> Any:
         if self.error is not None:
@@ -92,9 +94,9 @@ class Effect:
         faults.point("gate.after_effect")
         return Ending(result)
 
-    async def report(self, ending: Ending) -> Ending:
+    async def report(self, action: Action, ending: Ending) -> Ending:
         error = ending.error
-        outcome = await self._success(ending) if error is None else self._failure(error)
+        outcome = await self._returned(action, ending) if error is None else self._failure(error)
         faults.point("gate.before_outcome")
         try:
             await journal.write_outcome(self._runner, outcome, self._timeout)
@@ -121,16 +123,34 @@ class Effect:
             review = "open"
         return self._attempt.ended(status, status_after(error), detail, review)
 
-    async def _success(self, ending: Ending) -> Entry:
-        attempt = self._attempt
-        value, moments = capture(ending.result, attempt.known), None
+    async def _returned(self, action: Action, ending: Ending) -> Entry:
+        attempt, gate = self._attempt, self._gate
+        value = capture(ending.result, attempt.known)
+        try:
+            status, why = await outcome_of(self._runner, gate, ending.result, attempt.known)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            ending.error, status, why = error, "in_doubt", "it was interrupted before succeeded had judged its result"
+        if status != "committed":
+            ending.is_settled, detail, review = False, Detail(error=why, reason=why), None
+            if status == "in_doubt" and gate.reconcile is None and not gate.shadow:
+                detail.reason, review = doubt.needs_resolving(f"{why}. The gate has no reconcile"), "open"
+            return attempt.ended(status, "error", detail, review, result=value)
+        written = lag.written(attempt.reads, attempt.writes) if gate.rewind and not gate.shadow else []
+        moments, lagging = None, bool(written) and attempt.cost() != 0
         if attempt.reads:
             try:
-                after = await self._gate.read_all(self._runner, attempt.arguments)
+                after = await gate.read_all(self._runner, attempt.arguments)
                 moments = {"after": journal.captured(after, attempt.known)}
+                if lagging and gate.rewind:
+                    done = replace(action, result=ending.result, after=after)
+                    with scope.only_looking():
+                        shown = await lag.is_shown(self._runner, gate.rewind, done, written, attempt.before, whole=True)
+                    lagging = not shown
             except GeneratorExit:
                 raise
             except BaseException as error:  # the effect is real whatever becomes of this reading
                 if not isinstance(error, Exception):
                     ending.error = error
-        return attempt.ended("committed", "ok", Detail(), result=value, moments=moments)
+        return attempt.ended("committed", "ok", Detail(), lagging=lagging, result=value, moments=moments)

@@ -1,5 +1,7 @@
 """What a gated call raises, besides its function's own exceptions."""
 
+from typing import Any
+
 from .action import State, Verdict
 
 
@@ -47,7 +49,7 @@ class KeyConflict(ActionRefused):
 
 
 class ResourceBusy(ActionRefused):
-    """Another call held one of the leases for longer than `lease_timeout`."""
+    """Another call held one of the leases, or an effect in flight kept one of the resources, for too long."""
 
 
 class LedgerUnavailable(ActionRefused):
@@ -61,3 +63,18 @@ class ActionInDoubt(Exception):
         super().__init__(f"{gate} may have run: {reason}" if gate else reason)
         self.reason = reason
         self.action_id = action_id
+
+
+class AlreadyDone(Exception):
+    """The call has run before, and the ledger lacks part of its result. Not an ActionRefused, since it happened.
+
+    `result` is what the ledger has, with placeholders for the rest.
+    """
+
+    def __init__(
+        self, reason: str, *, gate: str | None = None, action_id: str | None = None, result: Any = None
+    ) -> None:
+        super().__init__(f"{gate} has already run: {reason}" if gate else reason)
+        self.reason = reason
+        self.action_id = action_id
+        self.result = result

@@ -17,8 +17,8 @@ class Group:
     members: list[Summary]
 
     @property
-    def leases(self) -> set[str]:
-        return {scope.on_resource(name) for member in self.members for name in (*member.reads, *member.writes)}
+    def leases(self) -> dict[str, str]:
+        return {scope.on_resource(name): name for member in self.members for name in (*member.reads, *member.writes)}
 
     @property
     def lease_timeout(self) -> float:

@@ -9,7 +9,7 @@ Where the first test passes, as it does while nothing has moved, the second is n
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import journal
+from . import approvals, journal
 from .action import Policy, State, Verdict
 from .changes import describe_changes
 from .recorded import Recorded
@@ -86,7 +86,7 @@ class Planner:
             if opinion.answer is Answer.UNDECIDABLE:
                 raise NeedsPerson(opinion.reason)
         verdict = await verdict_for_failure(self.runner, self.policy(recorded), recorded.action, [])
-        changes = describe_changes(recorded.reads, recorded.moments["snapshot"], journal.captured(state, []))
+        changes = describe_changes(recorded.reads, recorded.judged_on, journal.captured(state, []))
         own_effect = changes and gate_of(recorded).rewind
         return Ruling(
             recorded,
@@ -105,8 +105,9 @@ class Planner:
         if opinion.answer is Answer.CRASHED:
             raise Outage(opinion.reason)
         if opinion.answer is Answer.UNDECIDABLE and (by := recorded.stored.approved_by):
-            moved = describe_changes(recorded.reads, recorded.moments["before"], journal.captured(state, []))
-            if not moved:
+            now, bound = journal.captured(state, []), approvals.bound(recorded.reads, recorded.writes)
+            moved = describe_changes(bound, recorded.moments["before"], now)
+            if not (moved or approvals.still_open(recorded, opinion, now)):
                 opinion = Opinion(Answer.HOLDS, f"the state is still what {by} approved")
         return opinion, state
 

@@ -59,7 +59,7 @@ async def _judge_on(runner: Runner, recorded: Recorded, state: State, policy: Po
         return Judgement(Verdict.ALLOW if opinion.answer is Answer.HOLDS else Verdict.HUMAN_REVIEW, opinion.reason)
     if recorded.erased:
         return Judgement(Verdict.HUMAN_REVIEW, joined(opinion.reason, WAS_ERASED))
-    changes = describe_changes(recorded.reads, recorded.moments["snapshot"], now)
+    changes = describe_changes(recorded.reads, recorded.judged_on, now)
     return Judgement(await verdict_for_failure(runner, policy, recorded.action, []), joined(opinion.reason, changes))
 
 

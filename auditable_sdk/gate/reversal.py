@@ -63,6 +63,11 @@ class Reverser:
             elif stored.in_review:
                 self.results.add(stored, Verdict.HUMAN_REVIEW, stored.reason or ruling.reason)
             elif ruling.verdict is Verdict.ALLOW:
+                if not (
+                    stored.swept or self.dry_run
+                ):  # once, so that a report can tell it from one that nobody checked
+                    change = journal.following(stored, verdict=None if stored.shadow else ruling.verdict)
+                    await journal.write(self.runner, journal.entry("verdict", stored.run, change, Detail()))
                 self.results.add(stored, ruling.verdict, ruling.reason)
             elif is_shadow(recorded):
                 await self._only_record(ruling)
@@ -85,7 +90,7 @@ class Reverser:
 
     async def _only_record(self, ruling: Ruling) -> None:
         stored, reason = ruling.recorded.stored, joined(ruling.reason, "not enforced, since the gate is in shadow mode")
-        if stored.verdict != ruling.verdict and not self.dry_run:
+        if (stored.verdict != ruling.verdict or not stored.swept) and not self.dry_run:
             change, detail = journal.following(stored, verdict=ruling.verdict), Detail(reason=capture_text(reason, []))
             await journal.write(self.runner, journal.entry("verdict", stored.run, change, detail))
         self.results.add(stored, ruling.verdict, reason)

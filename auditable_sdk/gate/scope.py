@@ -10,6 +10,7 @@ from auditable_ledger import host_leases
 from auditable_ledger.client import Client
 from auditable_ledger.errors import Unavailable
 from auditable_ledger.leases import Holder
+from auditable_ledger.names import fold
 
 from ..capture import context, settings
 from ..capture.context import Frame
@@ -124,4 +125,4 @@ async def acquire(
 
 
 def on_resource(name: str) -> str:
-    return f"resource:{name}"
+    return f"resource:{fold(name)}"

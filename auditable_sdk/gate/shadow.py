@@ -37,7 +37,7 @@ async def run_in_shadow(runner: Runner, attempt: Attempt, function: Callable[[],
         except LedgerError as error:
             log.warning("%s runs in shadow mode with no verdict: %s", attempt.gate.name, error)
         else:
-            return await effect.report(await effect.call(action))
+            return await effect.report(action, await effect.call(action))
     ending = await effect.call(attempt.action({}, None))
     if ending.error is None:
         attempt.note("ok", result=capture(ending.result, attempt.known))

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from auditable_ledger import clock
 
-from ..capture import settings
+from ..capture import instances, settings
 from . import journal, notices, scope, unsettled
 from .groups import Group, connected, needing_attention
 from .results import Results, SweepResult
@@ -62,12 +62,12 @@ async def one_pass(
                     await work()
         except scope.Leased as leased:
             for member in [] if should_stop() else group.members:
-                results.trouble(member, f"{leased.name.partition(':')[2]} {leased.why}")
+                results.trouble(member, f"{group.leases.get(leased.name, 'the ledger')} {leased.why}")
         finally:
             if runner.notices:
                 await notices.deliver(runner)
 
-    with journal.reaching_ledger(), scope.entered(None, scope.Scope()), scope.only_looking():
+    with journal.reaching_ledger(), scope.entered(None, scope.Scope()), scope.only_looking(), instances.reused():
         client = settings.client()
         await runner.blocking(client.flush)
         if not client.directory.holds_ledger():

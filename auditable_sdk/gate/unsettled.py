@@ -9,6 +9,7 @@ from auditable_ledger.errors import Conflict
 from ..capture import settings
 from ..capture.codec import describe
 from ..capture.context import Frame
+from ..capture.fingerprint import fingerprint
 from ..capture.unavailable import ValueUnavailable
 from . import doubt, journal, scope
 from .action import Verdict, copy_of
@@ -61,17 +62,25 @@ async def _call_again(runner: Runner, recorded: Recorded) -> str | None:
     again = "so the agent must make the call again"
     if recorded.erased:
         return f"{WAS_ERASED}, {again}"
-    if gate.target.is_method or gate.shadow:
-        return f"the gate is {'in shadow mode' if gate.shadow else 'on a method, whose self is not recorded'}, {again}"
+    if gate.shadow:
+        return f"the gate is in shadow mode, {again}"
+    if recorded.lacks_instance:
+        return recorded.lacks_instance
     if gate.has_twins:
         return f"a factory made several gates of this name, {again}"
     with scope.entered(Frame(stored.run), scope.Scope()):
         arguments = dict(copy_of(recorded.action).args)
+        receiver = {gate.method.parameter: recorded.action.instance} if gate.method else {}
+        arguments = {name: value for name, value in arguments.items() if name not in receiver}
         names = set(gate.target.parameters) or arguments.keys()  # a proxied tool has no signature
-        if "lost" in (mark[1] for mark in recorded.detail.args_marks) or arguments.keys() != names:
+        is_lost = any(mark[1] == "lost" for mark in recorded.detail.args_marks)
+        is_outlined = any(field.path and field.parameter in gate.ignore - receiver.keys() for field in gate.fields)
+        if is_lost or is_outlined or gate.target.own(arguments).keys() != names:
             return f"its arguments are not all in the ledger, {again}"
+        if fingerprint(arguments) != fingerprint(arguments, contents=True):
+            return f"an argument is a row, which belongs to a session, {again}"
         try:
-            attempt = Attempt(gate, arguments)
+            attempt = Attempt(gate, receiver | arguments)
         except ValueUnavailable as error:
             return f"{error}, {again}"
         if recorded.detail.thread:
@@ -80,7 +89,8 @@ async def _call_again(runner: Runner, recorded: Recorded) -> str | None:
         if keyed != stored.args_digest:
             return f"its arguments cannot be rebuilt as they were given, {again}"
         args, kwargs = gate.target.call_with(arguments)
-        lifecycle = Lifecycle(runner, attempt, functools.partial(gate.target.function, *args, **kwargs), only=stored.id)
+        function = functools.partial(gate.target.function, *receiver.values(), *args, **kwargs)
+        lifecycle = Lifecycle(runner, attempt, function, only=stored.id)
         try:
             ending = await lifecycle.run()
         except ArgumentsChanged as changed:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from ..capture.codec import capture_text, describe
 from ..capture.copies import clone
-from ..capture.unavailable import noting_uses
-from .action import Action, Policy, State, Verdict, copy_of
+from ..capture.unavailable import Unavailable, guarded, noting_uses
+from .action import NEVER_READ, Action, Policy, State, Verdict, copy_of
 from .errors import ReplayUndecidable
 from .runner import Runner
 
@@ -26,6 +26,26 @@ class Opinion(Struct, frozen=True):
     reason: str
     error: Exception | None = None
     lacks_a_value: bool = False
+    # It went by the snapshot of a resource that the run never read.
+    is_blind: bool = False
+    asked_despite_approval: bool = False
+
+
+class _Approved(Action):
+    """Notes whether the policy looks at the approval."""
+
+    @property
+    def approved_by(self) -> str | None:  # type: ignore[override]
+        vars(self).get("_looks", []).append(True)
+        by: str | None = vars(self)["approved_by"]
+        return by
+
+    @approved_by.setter
+    def approved_by(self, by: str | None) -> None:
+        vars(self)["approved_by"] = by
+
+    def __repr__(self) -> str:
+        return repr(copy_of(self))
 
 
 @dataclass(frozen=True)
@@ -35,13 +55,21 @@ class Judgement:
 
 
 async def ask(runner: Runner, policy: Policy, state: State, action: Action, known: list[str]) -> Opinion:
+    given = copy_of(action, _Approved if action.approved_by else Action)
+    looks: list[bool] = []
+    if action.approved_by:
+        vars(given)["_looks"] = looks
     with noting_uses() as needed:
         try:
-            opinion = _opinion(await runner.call(policy, clone(state, everything=True), copy_of(action)))
+            opinion = _opinion(await runner.call(policy, clone(state, everything=True), given))
         except ReplayUndecidable as error:
-            opinion = Opinion(Answer.UNDECIDABLE, str(error) or "the policy asked for a person")
+            question = str(error) or "the policy asked for a person"
+            opinion = Opinion(Answer.UNDECIDABLE, question, asked_despite_approval=bool(looks))
         except Exception as error:
             opinion = Opinion(Answer.CRASHED, f"the policy raised {describe(error, known)}", error)
+    if blind := [why for why in needed if why.endswith(NEVER_READ)]:
+        reason = f"the policy reads action.snapshot, but {blind[0]}."
+        return Opinion(Answer.UNDECIDABLE, reason, lacks_a_value=True, is_blind=True)
     if needed:
         return Opinion(Answer.UNDECIDABLE, f"the policy needs a value, but {needed[0]}", lacks_a_value=True)
     return replace(opinion, reason=capture_text(opinion.reason, known)) if known else opinion
@@ -60,8 +88,13 @@ def _opinion(returned: object) -> Opinion:
 
 async def verdict_for_failure(runner: Runner, policy: Policy, action: Action, known: list[str]) -> Verdict:
     """The policy fails on live state. Was the action right on what the agent saw, or never right?"""
-    then = await ask(runner, policy, action.snapshot, action, known)
+    seen = {alias: value for alias, value in dict.items(action.snapshot) if not _was_never_read(value)}
+    then = await ask(runner, policy, guarded(dict(dict.items(action.before)) | seen), action, known)
     return Verdict.ROLLBACK if then.answer is Answer.HOLDS else Verdict.BLOCK
+
+
+def _was_never_read(value: object) -> bool:
+    return type(value) is Unavailable and NEVER_READ in repr(value)
 
 
 def joined(*sentences: str) -> str:

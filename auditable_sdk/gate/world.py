@@ -38,6 +38,8 @@ class Outage(Obstacle):
 def gate_of(recorded: Recorded) -> Gate:
     if recorded.gate is None:
         raise Outage(not_imported(recorded.stored.gate))
+    if recorded.gate.watch and not recorded.erased and (why := recorded.lacks_instance):
+        raise Outage(why)
     return recorded.gate
 
 
@@ -50,6 +52,8 @@ class Live:
         self._outages: dict[str, str] = {}
         self._checked: set[str] = set()
         self._secrets: dict[str, list[str]] = {}
+        # For each resource, the instances that are known to see it so.
+        self._readers: dict[str, set[str]] = {}
 
     def secrets(self, recorded: Recorded) -> list[str]:
         """Those in the action's live state. A callback may quote them in a reason or an error."""
@@ -58,6 +62,7 @@ class Live:
     def forget(self, resources: Iterable[str]) -> None:
         for resource in resources:
             self._states.pop(resource, None)
+            self._readers.pop(resource, None)
 
     async def state(self, recorded: Recorded) -> State:
         return {alias: await self._read(recorded, alias) for alias in self._aliases(recorded)}
@@ -79,19 +84,30 @@ class Live:
 
     async def _read(self, recorded: Recorded, alias: str) -> Any:
         resource = recorded.reads[alias]
-        if resource not in self._states and resource not in self._outages:
+        readers, reader = self._readers.setdefault(resource, set()), _reader(recorded)
+        if reader not in readers and resource not in self._outages:
             try:
-                self._states[resource] = await gate_of(recorded).read(self._runner, alias, recorded.action.args)
-                capture(self._states[resource], self._secrets.setdefault(resource, []))
+                state = await gate_of(recorded).read(self._runner, alias, recorded.for_templates)
+                capture(state, self._secrets.setdefault(resource, []))
             except ValueUnavailable as error:
                 raise NeedsPerson(f"{resource} cannot be read, since {error}") from None
             except NoSource as error:
                 self._outages[resource] = str(error)
             except Exception as error:
                 self._outages[resource] = f"the source of {resource} raised {describe(error, [])}"
+            else:
+                first = self._states.setdefault(resource, state)
+                if first is not state and fingerprint(first, contents=True) != fingerprint(state, contents=True):
+                    raise NeedsPerson(f"{resource} is not the same to all instances. Put a {{self.field}} in its name")
+                readers.add(reader)
         if resource in self._outages:
             raise Outage(self._outages[resource])
         return self._states[resource]
+
+
+def _reader(recorded: Recorded) -> str:
+    method = recorded.gate and recorded.gate.method
+    return fingerprint((recorded.detail.instance, dict.get(recorded.args, method.parameter))) if method else ""
 
 
 def _check_names(gate: Gate, recorded: Recorded) -> None:
@@ -99,7 +115,7 @@ def _check_names(gate: Gate, recorded: Recorded) -> None:
     if recorded.erased:
         raise NeedsPerson(WAS_ERASED)
     try:
-        names = {alias: template.fill(recorded.action.args, [])[1] for alias, template in gate.reads.items()}
+        names = {alias: template.fill(recorded.args, [])[1] for alias, template in gate.reads.items()}
     except ValueUnavailable as error:
         raise NeedsPerson(f"its resources cannot be read, since {error}") from None
     except Unfillable as error:
@@ -130,7 +146,7 @@ async def rewound(runner: Runner, recorded: Recorded, state: State, known: list[
     first: dict[str, str] = {}
     for alias, resource in recorded.reads.items():
         twin = first.setdefault(resource, alias)
-        if twin != alias and fingerprint(result[twin]) != fingerprint(result[alias]):
+        if twin != alias and fingerprint(result[twin], contents=True) != fingerprint(result[alias], contents=True):
             raise NeedsPerson(f"{twin} and {alias} are both {resource}, and rewind made them differ")
     return result
 
