@@ -53,7 +53,8 @@ def test_a_released_ledger_moves_in_with_all_that_it_knew(store, funds, version)
     tables = {name: schema.DERIVED_ORDER[name] for name in ("actions", "reviews", "quarantines", "touches")}
 
     def contents():
-        return [audit.query(f"select * from {name} order by {order}") for name, order in tables.items()]
+        found = [audit.query(f"select * from {name} order by {order}") for name, order in tables.items()]
+        return [row | {"folded_digest": "is derived by an upgrade"} for rows in found for row in rows]
 
     with host("a", "sqlite"):
         before, rows, name = run_json("verify"), contents(), column("select run_id from actions")[0]

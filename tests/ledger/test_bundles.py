@@ -80,7 +80,7 @@ def test_flipping_any_byte_of_a_bundle_fails(ledger):
     with audit.run("small"):
         audit.tool(lambda x: "é", reads=["r"])(1)
     key, data = run("key").strip(), evidence.bundle("small")
-    assert evidence.verify_bundle(data, key=key).records == 2
+    assert evidence.verify_bundle(data, key=key).records == 3
     for index in range(len(data)):
         for mask in 0x01, 0x20 if index % 2 else 0x80:  # 0x20 changes a letter's case
             assert cause(data[:index] + bytes([data[index] ^ mask]) + data[index + 1 :], key=key)

@@ -16,7 +16,7 @@ from auditable_ledger.spool import gap
 from auditable_ledger.stores import schema
 from auditable_ledger.verify import verify
 from commands_in_process import run, run_json
-from support import cli, cli_json, client, database, fleet_url, stop_ledger, verified
+from support import allow, cli, cli_json, client, database, fleet_url, stop_ledger, verified
 
 
 @pytest.fixture
@@ -33,6 +33,7 @@ def history(ledger, payments, funds):
             payments.pay("ops", invoice, Decimal(100))
         with pytest.raises(audit.ReviewRequired):
             hire("Ada")
+        pytest.raises(ZeroDivisionError, audit.gate(policy=allow, writes=["door"], name="open")(lambda: 1 / 0))
     audit.quarantine("feed", by="dana")
     size = verified().records
     assert size > 16
@@ -221,7 +222,7 @@ def test_an_edit_of_any_derived_column_fails(ledger, history, table):
 @pytest.mark.parametrize(
     "script",
     [
-        "insert into runs values ('invented', null, '2020', 1)",
+        "insert into runs values ('invented', null, '2020', 1, 'ok', null, null, 0, null, null)",
         "insert into entangled select action_id, seq from actions",
         "drop table reviews",
         "drop view steps; create view steps as select * from step_rows where name <> 'pay'",
@@ -324,7 +325,7 @@ def test_recover_refuses_a_chain_broken_in_the_middle(ledger, history):
         db.execute(edit(3))
     assert "restore a backup" in cli("ledger", "recover", exit=1)
     assert failure().seq == 3
-    assert len(audit.query("select * from actions")) == 6
+    assert len(audit.query("select * from actions")) == 7
 
 
 @pytest.mark.parametrize("name", ["signing.key", "digest.key"])
@@ -338,6 +339,7 @@ def test_a_lost_or_wrong_key_is_refused(ledger, history, payments, name, fate):
     with pytest.raises(audit.LedgerUnavailable, match=name):
         payments.pay("ops", "a", Decimal(100))
     (ledger.dir / name).write_bytes(right)
+    stop_ledger()
     assert payments.pay("ops", "a", Decimal(100)) == {"transfer": 2}
 
 

@@ -5,6 +5,7 @@ with `mode=ro`: before 3.51.3, SQLite can corrupt a WAL database otherwise.
 """
 
 import contextlib
+import errno
 import os
 import re
 import sqlite3
@@ -126,8 +127,10 @@ class SqliteStore(Store):
                     for statement in schema.EVERYTHING.values():
                         store.db.execute(statement)
                     store.mark_current()
-        except BaseException:
+        except BaseException as error:
             store.close()
+            if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_IOERR_SHMSIZE:  # its text is "disk I/O error"
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
             raise
         return store
 
