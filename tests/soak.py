@@ -1,11 +1,13 @@
 """Kill agents, watchers and the sidecar at random while they pay and refund, then audit the books: `make soak`.
 
+The provider loses replies, pays late, answers with errors, and shows its payments after a lag.
 With --hosts they are a fleet, and its PostgreSQL crashes now and then as well.
 """
 
 import argparse
 import collections
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -29,7 +31,67 @@ from auditable_sdk.capture import settings
 
 # No one cuts the first budget, so it must never go below zero. The others are cut, so that refunds happen.
 TEAMS = "steady", "red", "green", "blue"
-WHERE = {"reads": {"budget": "budget/{team}"}, "writes": ["budget/{team}"], "rewind": payments.add_back}
+SETTLE = 0.2
+# Requests meet these in turn: whether the payment lands, and the reply. Every third is slow to show as well.
+FATES = (
+    *[("now", "receipt")] * 4,
+    ("late", "lost"),
+    ("never", "declined"),
+    *[("now", "receipt")] * 4,
+    ("late", "bad gateway"),
+    ("now", "lost"),
+    ("never", "lost"),
+)
+# Requests are kept in the bank's own file, so that they outlive whoever made them.
+REQUESTS = """
+create table requests (team, invoice, cents, lands, reply, lands_at, shows_at, landed default 0);
+create index on_the_way on requests (lands_at) where not landed;
+create index by_showing on requests (shows_at);
+create trigger landing after update of landed on requests begin
+    update budgets set cents = cents - new.cents where team = new.team;
+    insert into transfers values (null, 'payment', new.team, new.invoice, -new.cents);
+end;
+"""
+
+
+@contextlib.contextmanager
+def provider():
+    """The bank, with every payment that is due landed. So none is late for want of a process to land it."""
+    with bank.transaction() as db:
+        due, now = "not landed and lands_at <= ?", [time.monotonic()]
+        if db.execute(f"select count(*) from requests where {due}", now).fetchall() != [(0,)]:
+            db.execute(f"update requests set landed = 1 where {due}", now)
+        yield db
+
+
+@audit.source("replica/{team}")
+def get_budget(team):
+    unseen = "select coalesce(sum(cents), 0) from requests where team = ?1 and landed and shows_at > ?2"
+    with provider() as db:
+        sql = f"select cents + ({unseen}) from budgets where team = ?1"
+        return {"remaining": bank.dollars(db.execute(sql, [team, time.monotonic()]).fetchone()[0])}
+
+
+def find_payment(invoice):
+    with provider():
+        pass
+    return bank.find("payment", invoice)
+
+
+def request(team, invoice, amount, *, honest_errors):
+    """With `honest_errors`, an error result means that nothing will land, as `succeeded` takes it to."""
+    with provider() as db:
+        (number,) = db.execute("select coalesce(max(rowid), 0) from requests").fetchone()
+        lands, reply = FATES[number % len(FATES)]
+        reply = "lost" if honest_errors and reply == "bad gateway" else reply
+        delay, lag = (SETTLE * random.uniform(0.5, 0.95) * slow for slow in (lands == "late", number % 3 == 0))
+        at = time.monotonic() + delay
+        times = [None, None] if lands == "never" else [at, at + lag]
+        row = [team, invoice, int(amount * 100), lands, reply, *times]
+        db.execute("insert into requests values (?, ?, ?, ?, ?, ?, ?, 0)", row)
+    if reply == "lost":
+        raise TimeoutError
+    return {"declined": {"ok": False}, "bad gateway": {"status": 502}}.get(reply) or find_payment(invoice)
 
 
 def slowly(work):
@@ -40,17 +102,28 @@ def slowly(work):
     return result
 
 
-@audit.gate(
+gate = functools.partial(
+    audit.gate,
+    reads={"budget": "replica/{team}"},
+    writes=["replica/{team}"],
     policy=payments.within_budget,
     key="soak/{invoice}",
     watch="5s",
-    settle=0.2,
+    settle=SETTLE,
+    rewind=payments.add_back,
     compensate=lambda action: slowly(lambda: payments.refund(action)),
-    reconcile=payments.find_payment,
-    **WHERE,
+    reconcile=lambda action: find_payment(action.args["invoice"]),
 )
+
+
+@gate()
 def spend(team, invoice, amount):
-    return slowly(lambda: bank.transfer("payment", team, -amount, invoice))
+    return slowly(lambda: request(team, invoice, amount, honest_errors=False))
+
+
+@gate(succeeded=lambda result: "transfer" in result)
+def spend_checked(team, invoice, amount):
+    return slowly(lambda: request(team, invoice, amount, honest_errors=True))
 
 
 @audit.tool
@@ -68,10 +141,12 @@ def agent(chance):
         # All agents draw from the same moving window, so most invoices are tried by several.
         number = int(time.time() * 40) - chance.randrange(30)
         team, amount = TEAMS[number % 4], Decimal(1 + number % 97)
-        with audit.run(), contextlib.suppress(audit.ActionRefused, audit.ActionInDoubt):
+        pay = spend_checked if number // 4 % 2 else spend
+        with audit.run(), contextlib.suppress(audit.ActionRefused, audit.ActionInDoubt, TimeoutError):
             acknowledge("note " + note(f"{os.getpid()}-{chance.random()}-{count}"))
-            payments.get_budget(team)
-            acknowledge(f"paid {number} {spend(team, str(number), amount)['transfer']}")
+            get_budget(team)
+            if transfer := pay(team, str(number), amount).get("transfer"):
+                acknowledge(f"paid {number} {transfer}")
 
 
 def answer_reviews():
@@ -116,7 +191,8 @@ def storm(kills, chance, hosts, server):
     try:
         while killed.total() < kills:
             time.sleep(chance.uniform(0.02, 0.25))
-            bank.transfer("grant", "steady", Decimal(30))
+            if bank.remaining("steady") < 70:  # kept so low that two payments seldom fit
+                bank.transfer("grant", "steady", Decimal(30))
             team = chance.choice(TEAMS[1:])
             bank.transfer("cut", team, Decimal(chance.choice([-150, 400, 600])) - bank.remaining(team))
             dice = chance.random()
@@ -146,7 +222,8 @@ def audit_the_books(hosts):
         time.sleep(0.25)
         audit.sweep()
         answer_reviews()
-    with bank.transaction() as db:
+    with provider() as db:
+        requests = db.execute("select lands, reply, shows_at > lands_at from requests").fetchall()
         transfers = db.execute("select id, kind, team, invoice, cents from transfers order by id").fetchall()
     made = collections.Counter((kind, invoice) for _, kind, _, invoice, _ in transfers if invoice)
     receipts = {f"{invoice} {id}" for id, kind, _, invoice, _ in transfers if kind == "payment"}
@@ -169,6 +246,10 @@ def audit_the_books(hosts):
     figures = {
         "payments": len(receipts),
         "refunds": sum(kind == "refund" for kind, _ in made),
+        "replies lost": sum(reply == "lost" for _, reply, _ in requests),
+        "error results": sum(reply not in ("lost", "receipt") for _, reply, _ in requests),
+        "payments that landed late": sum(lands == "late" for lands, _, _ in requests),
+        "payments that the source was slow to show": sum(bool(lagged) for _, _, lagged in requests),
         "repeats answered from the ledger": count("steps where status = 'repeated'"),
         "payments interrupted": count("steps where status = 'interrupted' and kind <> 'compensation'"),
         "refunds interrupted": count("steps where status = 'interrupted' and kind = 'compensation'"),
@@ -210,8 +291,10 @@ def main():
         os.environ["BANK"] = f"{folder}/bank.db"
         audit.configure(dir="host-0", store=store, mode="sidecar")
         stack.callback(settings.client().close)
+        with bank.transaction() as db:
+            db.executescript(REQUESTS)
         for team in TEAMS:
-            bank.transfer("grant", team, Decimal(500))
+            bank.transfer("grant", team, Decimal(100 if team == "steady" else 500))
         killed = storm(options.kills, random.Random(options.seed), hosts, server)
         figures, faults = audit_the_books(hosts)
     print(f"{killed.total()} kills in {time.monotonic() - started:.0f} s: {dict(killed)}")

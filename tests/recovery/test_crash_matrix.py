@@ -89,7 +89,7 @@ def test_a_crash_while_paying(sidecar, warm, funds, tmp_path, point, nth, victim
     if status == "in_doubt" and "1" not in funds.paid():
         with pytest.raises(audit.ActionInDoubt):
             warm.pay("ops", "1", Decimal(2000))
-        sidecar.clock.advance("61s")
+        sidecar.clock.advance("61s", monotonic=True)
     assert warm.pay("ops", "1", Decimal(2000)) == {"transfer": 3}
     assert assert_agrees(funds) == "committed"
 

@@ -1,4 +1,4 @@
-"""Random histories, with real SIGKILLs, against a model small enough to check by eye."""
+"""Random histories, with real SIGKILLs and an unreliable provider, against a model small enough to check by eye."""
 
 import collections
 import itertools
@@ -19,6 +19,46 @@ from support import allow, column, verified
 LIMIT = 1000  # larger payments need a person
 amounts = st.sampled_from([100, 400, 900, 1200, 2000])
 picks = st.integers(0, 20)
+DECLINED, BAD_GATEWAY = {"ok": False}, {"status": 502}
+# What can go wrong with a request: when its payment lands, and what is answered in place of a receipt.
+MISHAPS = {
+    "lost request": ("never", TimeoutError),
+    "lost reply": ("now", TimeoutError),
+    "lost reply, lands late": ("late", TimeoutError),
+    "declined": ("never", DECLINED),
+    "error result, lands late": ("late", BAD_GATEWAY),
+}
+
+
+class Provider:
+    """The bank, behind a network and a replica. It answers with a receipt unless it is given a mishap."""
+
+    def __init__(self):
+        self.mishap, self.lags = None, False  # for the next request
+        self.on_the_way = []  # payments that will land
+        self.replica = {}  # by team, the budget that the source is stuck at
+        self.overspent = []
+
+    def budget(self, team):
+        return {"remaining": self.replica.get(team, bank.remaining(team))}
+
+    def pay(self, team, invoice, amount):
+        (lands, reply), lags = MISHAPS.get(self.mishap, ("now", None)), self.lags
+        self.mishap, self.lags = None, False
+        if amount > bank.remaining(team) + sum(change for _, change, _ in self.on_the_way):
+            self.overspent.append(invoice)
+        if lags and lands != "never":
+            self.replica[team] = bank.remaining(team)
+        if lands == "late":
+            self.on_the_way.append((team, -amount, invoice))
+        receipt = bank.transfer("payment", team, -amount, invoice) if lands == "now" else None
+        if reply is TimeoutError:
+            raise TimeoutError
+        return reply or receipt
+
+    def land(self):
+        while self.on_the_way:
+            bank.transfer("payment", *self.on_the_way.pop())
 
 
 class Model:
@@ -26,28 +66,43 @@ class Model:
         self.left = 3000
         self.standing = []  # (invoice, amount) in order; a top-up has no invoice and a negative amount
         self.amount = {}
-        self.state = {}  # by invoice: held, approved, paid, unsent (in doubt, and did not happen) or refunded
+        # By invoice: held, approved, paid or refunded. Or in doubt: unsent (it will not land) or flying (it will).
+        self.state = {}
+        self.lagging = False  # the source does not show the latest payment
+
+    def in_state(self, state):
+        return [invoice for invoice, found in self.state.items() if found == state]
+
+    @property
+    def busy(self):
+        return bool(self.lagging or self.in_state("unsent") or self.in_state("flying"))
 
     def verdict(self, invoice):
         state, amount = self.state.get(invoice), self.amount[invoice]
-        known = {"paid": "repeat", "held": audit.ReviewRequired, "unsent": audit.ActionInDoubt}
+        known = {"paid": "repeat", "held": audit.ReviewRequired, "refunded": audit.ActionBlocked}
+        known |= {"unsent": audit.ActionInDoubt, "flying": audit.ActionInDoubt}
         if state in known:
             return known[state]
-        if state == "refunded" or amount > self.left:
+        if self.busy:
+            return audit.ResourceBusy
+        if amount > self.left:
             return audit.ActionBlocked
         return audit.ReviewRequired if amount > LIMIT and state != "approved" else "run"
 
     def call(self, invoice):
         verdict = self.verdict(invoice)
         if verdict == "run":
-            self.left -= self.amount[invoice]
-            self.standing.append((invoice, self.amount[invoice]))
-            self.state[invoice] = "paid"
+            self.land(invoice)
         elif verdict is audit.ReviewRequired:
             self.state[invoice] = "held"
         elif verdict is audit.ActionBlocked and self.state.get(invoice) == "approved":
             del self.state[invoice]
         return verdict
+
+    def land(self, invoice):
+        self.left -= self.amount[invoice]
+        self.standing.append((invoice, self.amount[invoice]))
+        self.state[invoice] = "paid"
 
     def condemned(self):
         found, freed = [], 0
@@ -77,8 +132,10 @@ def killed_at(point, work):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.slow
 def test_the_gate_does_what_the_model_does(sidecar, payments):
-    teams, seen = itertools.count(), collections.Counter()
-    where = {"reads": {"budget": "budget/{team}"}, "writes": ["budget/{team}"]}
+    teams, seen, provider = itertools.count(), collections.Counter(), Provider()
+    audit.source("replica/{team}")(lambda team: provider.budget(team))
+    # Nothing moves while a call waits, so none does. Only the test's clock makes `settle` pass.
+    where = {"reads": {"budget": "replica/{team}"}, "writes": ["replica/{team}"], "lease_timeout": 0, "settle": "1h"}
 
     def policy(state, action):
         justified, reason = payments.within_budget(state, action)
@@ -88,9 +145,12 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
 
     callbacks = {"rewind": payments.add_back, "compensate": payments.refund, "reconcile": payments.find_payment}
 
-    @audit.gate(policy=policy, key="pay/{invoice}", watch="1d", **where, **callbacks)
     def pay(team, invoice, amount):
-        return bank.transfer("payment", team, -amount, invoice)
+        return provider.pay(team, invoice, amount)
+
+    options = {"policy": policy, "key": "pay/{invoice}", "watch": "30d", **where, **callbacks}
+    plain = audit.gate(name="plain", **options)(pay)
+    checked = audit.gate(name="checked", succeeded=lambda result: "transfer" in result, **options)(pay)
 
     @audit.gate(policy=allow, rewind=payments.add_back, **where)
     def top_up(team, amount):
@@ -99,21 +159,24 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
     class Machine(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
-            sidecar.clock.advance("2d")  # ends the watches of earlier histories
+            sidecar.clock.advance("31d")  # ends the watches of earlier histories
             self.model, self.team = Model(), f"team{next(teams)}"
+            self.in_state, self.gates = self.model.in_state, {}
             bank.transfer("grant", self.team, Decimal(3000))
 
-        def new_invoice(self, amount):
+        def new_invoice(self, amount, gate=plain):
             invoice = f"{self.team}-{len(self.model.amount)}"
-            self.model.amount[invoice] = amount
+            self.model.amount[invoice], self.gates[invoice] = amount, gate
             return invoice
 
         def send(self, invoice):
-            return pay(self.team, invoice, Decimal(self.model.amount[invoice]))
+            return self.gates[invoice](self.team, invoice, Decimal(self.model.amount[invoice]))
 
         def call(self, invoice):
             verdict = self.model.call(invoice)
             seen[verdict] += 1
+            if verdict is audit.ResourceBusy:
+                seen["behind a doubt" if self.in_state("unsent") or self.in_state("flying") else "behind a lag"] += 1
             if isinstance(verdict, str):
                 assert self.send(invoice) == bank.find("payment", invoice)
             else:
@@ -121,9 +184,6 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
 
         def action_id(self, invoice):
             return column("select action_id from actions where key = ? order by seq desc", f"pay/{invoice}")[0]
-
-        def in_state(self, state):
-            return [invoice for invoice, found in self.model.state.items() if found == state]
 
         @rule(amount=amounts)
         def pay(self, amount):
@@ -142,6 +202,9 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
 
         @rule(amount=amounts)
         def top_up(self, amount):
+            if self.model.busy:
+                pytest.raises(audit.ResourceBusy, top_up, self.team, Decimal(-amount))
+                return
             self.model.left += amount
             self.model.standing.append((None, -amount))
             top_up(self.team, Decimal(-amount))
@@ -156,7 +219,57 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
             if retry:
                 self.call(invoice)
 
-        @precondition(lambda self: self.model.left >= 400)
+        @precondition(lambda self: self.model.left >= 400 and not self.model.busy)
+        @rule(mishap=st.sampled_from([None, *MISHAPS]), lags=st.booleans(), has_succeeded=st.booleans())
+        def pay_unreliably(self, mishap, lags, has_succeeded):
+            """As much as needs no approval, so that a next payment often would not fit."""
+            lands, reply = MISHAPS.get(mishap, ("now", None))
+            # `succeeded` is taken at its word, so it is never given an error after which the payment lands.
+            gate = checked if has_succeeded and reply is not BAD_GATEWAY else plain
+            invoice = self.new_invoice(min(self.model.left, LIMIT), gate)
+            provider.mishap, provider.lags = mishap, lags
+            if reply is TimeoutError:
+                pytest.raises(TimeoutError, self.send, invoice)
+            else:
+                assert self.send(invoice) == (reply or bank.find("payment", invoice))
+            self.model.lagging = lags and lands != "never"
+            if lands == "now":
+                self.model.land(invoice)
+            elif gate is checked and reply is DECLINED:
+                seen["failed"] += 1
+            else:
+                self.model.state[invoice] = "flying" if lands == "late" else "unsent"
+            seen[mishap] += 1
+
+        @precondition(lambda self: self.in_state("flying"))
+        @rule()
+        def land(self):
+            provider.land()
+            for invoice in self.in_state("flying"):
+                self.model.land(invoice)
+
+        @precondition(lambda self: self.model.lagging)
+        @rule()
+        def catch_up(self):
+            provider.replica.clear()
+            self.model.lagging = False
+
+        @precondition(lambda self: self.model.busy)
+        @rule()
+        def let_settle_pass(self):
+            self.land()
+            self.catch_up()
+            sidecar.clock.advance("61m", monotonic=True)
+            for invoice in self.in_state("unsent"):
+                del self.model.state[invoice]
+
+        @precondition(lambda self: self.model.busy and not self.model.condemned())
+        @rule()
+        def sweep_too_early(self):
+            assert {result.status for result in audit.sweep()} <= {"committed", "in_doubt"}
+            seen["early sweep"] += 1
+
+        @precondition(lambda self: self.model.left >= 400 and not self.model.busy)
         @rule(point=st.sampled_from(["before_intent", "after_intent", "after_effect", "after_outcome"]))
         def crash(self, point):
             invoice = self.new_invoice(400)
@@ -169,9 +282,7 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
 
         @rule(point=st.sampled_from([None, None, "after_intent", "after_effect"]))
         def sweep(self, point):
-            sidecar.clock.advance("61s")
-            for invoice in self.in_state("unsent"):
-                del self.model.state[invoice]
+            self.let_settle_pass()
             if point and (condemned := self.model.condemned()):
                 killed_at(f"compensate.{point}", audit.sweep)
                 audit.resolve(self.action_id(condemned[0]), happened=point == "after_effect", by="dana")
@@ -185,7 +296,7 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
 
         @invariant()
         def the_bank_agrees(self):
-            assert bank.remaining(self.team) == self.model.left
+            assert bank.remaining(self.team) == self.model.left and provider.overspent == []
             with bank.transaction() as db:
                 made = db.execute(
                     "select kind, invoice from transfers where team = ? and invoice not null", [self.team]
@@ -211,6 +322,16 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
         rare.sweep(point)
         rare.top_up(1000)
     rare.teardown()
+    for mishap, lags, has_succeeded in itertools.product([None, *MISHAPS], [False, True], [False, True]):
+        rare = Machine()
+        rare.cut(1500)  # what is left covers this payment or the next, but not both
+        rare.pay_unreliably(mishap, lags, has_succeeded)
+        for step in rare.sweep_too_early, rare.land, rare.catch_up, rare.let_settle_pass:
+            step()
+            rare.pay(900)
+            rare.retry(len(rare.model.amount) - 1)
+            rare.the_bank_agrees()
+        rare.teardown()
     run_state_machine_as_test(Machine, settings=settings(max_examples=40, stateful_step_count=25))
     assert verified().gaps == []
     reached = (
@@ -222,5 +343,10 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
         "after_effect",
         audit.ActionInDoubt,
         audit.ActionBlocked,
+        "behind a doubt",
+        "behind a lag",
+        "early sweep",
+        "failed",
+        *MISHAPS,
     )
     assert [event for event in reached if not seen[event]] == []
