@@ -1,6 +1,8 @@
 """MCP requests as steps, for servers, clients and the proxy alike. Works on wire JSON, and imports no MCP SDK."""
 
+import contextlib
 import functools
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -17,7 +19,8 @@ from ..capture.host_calls import HostCall
 from ..capture.hosted import Hosted
 from ..capture.resources import MAX_NAME, storable
 from ..capture.wrapping import Target
-from ..gate.errors import ActionInDoubt, ActionRefused
+from ..gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
+from ..gate.outcomes import looks_like_an_error
 from .refusals import explain
 
 Json = dict[str, Any]
@@ -30,6 +33,7 @@ SNAPSHOT, REFUSAL, ERROR = "auditable/snapshot", "auditable/refusal", "auditable
 RETRY_CODES = -32020, -32021, -32022, -32042
 
 ALREADY_RAN = "This call has already run. Do not make it again."
+DECLINED = "the user did not agree to the server's question"
 _MAY_HAVE_RUN = "{} may have run, although it failed. Do not try it another way: the action must be settled first."
 _STEP_ID = re.compile(r"[\w-]{8,64}", re.ASCII)
 
@@ -103,6 +107,37 @@ def payload(result: Mapping[str, Any]) -> Json:
     return {name: value for name, value in result.items() if name not in ("_meta", "resultType")}
 
 
+def value_of(result: Json) -> Any:
+    """Any JSON value. A null beside content is passed over, since some encoders write an unset field that way."""
+    structured, content = result.get("structuredContent"), result.get("content")
+    if structured is not None or ("structuredContent" in result and not content):
+        return structured
+    if not isinstance(content, list) or any(mapping(block).get("type") != "text" for block in content):
+        return {"content": content}
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(text_of(result)), dict):
+            return parsed
+    return {"text": text_of(result)}
+
+
+def bare(value: Any) -> Any:
+    """As the tool's own code returned it: without the object that an SDK or `value_of` put around it, and parsed."""
+    if isinstance(value, dict) and [*value] in (["result"], ["text"]):
+        (value,) = value.values()
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+        return value.strip()
+    return value
+
+
+def error_in(result: Json) -> str | None:
+    """What about a result that is not marked as an error suggests one, in its value or in any of its texts."""
+    blocks = content if isinstance(content := result.get("content"), list) else []
+    parts = value_of(result), *(mapping(block).get("text") for block in blocks)
+    return next(filter(None, (looks_like_an_error(bare(part)) for part in parts)), None)
+
+
 def tool_error(text: str) -> Json:
     return {"content": [{"type": "text", "text": text}], "isError": True}
 
@@ -114,6 +149,12 @@ def refusal_result(error: ActionRefused | ActionInDoubt) -> Json:
     if isinstance(error, ActionRefused):
         facts["verdict"] = error.verdict.value
     return tool_error(explain(error)) | {"_meta": {REFUSAL: facts}}
+
+
+def already_ran_result(error: AlreadyDone) -> Json:
+    """It quotes nothing of the partial result, since a model would take a placeholder for the real thing."""
+    facts = {"error": type(error).__name__, "action_id": error.action_id}
+    return tool_error(f"{ALREADY_RAN} Its result cannot be given again.") | {"_meta": {REFUSAL: facts}}
 
 
 def with_warning(result: Json, warning: str) -> Json:

@@ -421,3 +421,27 @@ def test_the_example_shows_one_run_in_which_the_payment_rests_on_the_read(ledger
     actions = "select status, verdict, blind, decision_id is not null from actions order by seq"
     assert rows(actions) == [("blocked", "ROLLBACK", 0, 1), ("committed", "ALLOW", 0, 1)]
     assert column("select agent from runs order by started_at") == ["payables", "finance"]
+
+
+@pytest.mark.parametrize("level", ["high", "low"])
+@in_loop
+async def test_a_repeat_whose_result_was_redacted_says_that_it_has_already_run(ledger, level):
+    issued = []
+
+    @audit.gate(policy=support.allow, key="token/{user}", name="issue")
+    def issue(user: str) -> str:
+        issued.append(user)
+        return "ghp_" + "a1B2" * 9
+
+    def welcome(user: str) -> str:
+        return issue(user)
+
+    server = instrument(high_level() if level == "high" else low_level())
+    tools = {"issue": issue, "welcome": welcome}
+    [*map(server.add_tool, tools.values())] if level == "high" else add_low_level_tools(server, tools)
+    async with connect(server) as client:
+        _, again, around = [await call(client, name, user="ada") for name in ("issue", "issue", "welcome")]
+    assert text(again) == "This call has already run. Do not make it again. Its result cannot be given again."
+    assert text(around).startswith("welcome stopped, because issue has already run") and issued == ["ada"]
+    facts = {"error": "AlreadyDone", "action_id": column("select action_id from actions")[0]}
+    assert again["_meta"]["auditable/refusal"] == around["_meta"]["auditable/refusal"] == facts

@@ -35,7 +35,11 @@ def inherited(*flags, **env):
 def test_the_server_gets_its_own_variables_and_none_of_the_ledgers_secrets(ledger):
     got = inherited(**SECRETS, GITHUB_TOKEN="its own", PGHOST="shop")
     assert [name for name, value in got.items() if "s3cret" in value] == []
-    assert (got["GITHUB_TOKEN"], got["PGHOST"], got["AUDITABLE_DIR"]) == ("its own", "shop", str(ledger.dir))
+    assert (got["GITHUB_TOKEN"], got["PGHOST"], got["AUDITABLE_MODE"]) == (
+        "its own",
+        "shop",
+        os.environ["AUDITABLE_MODE"],
+    )
 
 
 def test_the_config_gives_the_server_what_it_needs(ledger):

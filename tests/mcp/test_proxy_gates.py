@@ -98,7 +98,7 @@ def test_reconcile_frees_the_key_of_a_call_that_did_not_happen(ledger):
     with proxied(COVERS + RECONCILED) as wire:
         wire.pay(how="declined")
         assert "may still land" in text(wire.pay(how="declined"))
-        ledger.clock.advance("2m")
+        ledger.clock.advance("2m", monotonic=True)
         assert [result.status for result in audit.sweep()] == ["failed"]
 
 
@@ -150,6 +150,7 @@ def test_an_extensions_result_is_passed_on_once_and_leaves_doubt(ledger):
     with proxied(COVERS) as wire:
         assert wire.pay(how="extended", params=MODERN) == {"resultType": "task", "taskId": "t-1", "status": "working"}
         assert "Do not try it another way" in text(wire.pay(how="extended", params=MODERN))
+        ledger.clock.advance("2m", monotonic=True)
         assert text(wire.pay("2", how="untyped", params=MODERN)) == "paid 2"
     assert statuses() == ["in_doubt", "committed"] and len(open_reviews()) == 1 and bank()["paid"] == ["1", "2"]
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from auditable_ledger import clock
 
 from ...capture.host_calls import HostCall
-from ...gate.errors import ActionInDoubt, ActionRefused
+from ...gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
 from ..mcp_steps import CALL, READ, RUN, Json, Peer, frame_from, mapping, tool_error
 from ..refusals import explain
 from .client import wire
@@ -20,6 +20,7 @@ from .serving import Serving, Sessions, serving
 
 _FIRST_STATELESS_VERSION = "2026"
 _OURS = "auditable:"
+_TOLD_TO_THE_MODEL = ActionRefused, ActionInDoubt, AlreadyDone
 _ONLY_STREAM = object()
 _ASKED_INSIDE = (
     "{} asked for input from inside its gate, which has recorded that as the result for its key. "
@@ -49,7 +50,7 @@ def attach(server: Any, is_high: bool, peer: Peer) -> None:
                 result = await call_next(ctx)
             except Exception as error:  # a low-level server would answer with a protocol error, which no model reads
                 served.raised = cause = cause_of(error)
-                if ctx.method != CALL or not (isinstance(cause, ActionRefused | ActionInDoubt) or doubt_behind(error)):
+                if ctx.method != CALL or not (isinstance(cause, _TOLD_TO_THE_MODEL) or doubt_behind(error)):
                     raise
                 result = tool_error(f"Error executing tool {served.exchange.name}")
             answer = wire(result or {})
@@ -106,8 +107,8 @@ def _keep_exceptions(high: Any) -> None:
             cause = cause_of(error)
             if served := serving.get():
                 served.raised = cause
-            if isinstance(cause, ActionRefused | ActionInDoubt):
-                raise tool_failure(explain(cause)) from cause
+            if isinstance(cause, _TOLD_TO_THE_MODEL):
+                raise tool_failure(str(cause) if isinstance(cause, AlreadyDone) else explain(cause)) from cause
             raise
 
     high.call_tool = call_tool

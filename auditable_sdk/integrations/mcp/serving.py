@@ -12,12 +12,23 @@ from ...capture.host_calls import HostCall
 from ...capture.hosted import locate
 from ...capture.wrapping import Target, declaration_of
 from ...gate import definition
-from ...gate.errors import ActionInDoubt, ActionRefused
-from ..mcp_steps import CALL, Exchange, Json, Peer, doubt_result, frame_from, refusal_result, with_warning
+from ...gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
+from ..mcp_steps import (
+    CALL,
+    Exchange,
+    Json,
+    Peer,
+    already_ran_result,
+    doubt_result,
+    frame_from,
+    refusal_result,
+    with_warning,
+)
 from .client import wire
 from .failures import came_from_a_gate, doubt_behind
 
 _MOST_SESSIONS = 10_000
+_PART_RAN = "{} stopped, because {} Do not do that part again, nor another way."
 _RETURNED = "{} may have run, but its result could not be given. Do not try it another way."
 
 
@@ -86,6 +97,10 @@ class Serving:
         error, better = self.raised if self._is_call and result.get("isError") else None, None
         if isinstance(error, ActionRefused | ActionInDoubt):
             better = refusal_result(error)
+        elif isinstance(error, AlreadyDone):
+            better = already_ran_result(error)
+            if not self.gate:  # the rest of the tool did not run
+                better["content"] = [{"type": "text", "text": _PART_RAN.format(self.exchange.name, error)}]
         if error and (action_id := doubt_behind(error)):  # another gate's refusal, too, if it came out through this one
             better = doubt_result(better or result, self.exchange.name, action_id)
         elif error and self.gate and not came_from_a_gate(error):  # as when its result fails the output schema

@@ -1,7 +1,6 @@
 """A gate's callbacks, from a config: a built-in one, `module:function`, or a call of one of the server's tools."""
 
 import importlib
-import json
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -11,9 +10,9 @@ from ...capture.codec import describe
 from ...capture.resources import Field, Template
 from ...capture.unavailable import required
 from ...gate.action import Action, Callback
-from ..mcp_steps import Json, payload
+from ..mcp_steps import Json, bare, error_in, payload, value_of
 from .config import ConfigError, ToolCall, pattern
-from .replies import ToolFailed, bare, result_of, texts_of, value_of
+from .replies import ToolFailed, result_of, texts_of
 
 _FACTS = "args", "result", "snapshot", "before", "after", "id", "key", "compensation_key"
 
@@ -93,7 +92,7 @@ def compensation(given: ToolCall, server: Server, where: str) -> Callback:
     call = _caller(given, server, where)
 
     def compensate(action: Action) -> Json:
-        return payload(result_of(call(action)))
+        return _unless_it_looks_like_an_error(result_of(call(action)))
 
     compensate.__name__ = given.tool  # the name of its step
     return compensate
@@ -118,8 +117,25 @@ def reconciliation(given: ToolCall, server: Server, where: str) -> Callback:
             if server.output_schema(given.tool):
                 return None
             found = None
-        if not (any(found.values()) if isinstance(found, dict) else found):  # such as {"found": false}, or {"id": 0}
-            raise ToolFailed(f"its answer, {json.dumps(found)}, could mean either. If it means no, match it in absent")
-        return payload(result)
+        if _could_mean_no(found):
+            raise ToolFailed("its answer is false or empty, and could mean either. If it means no, match it in absent")
+        return _unless_it_looks_like_an_error(result)
 
     return reconcile
+
+
+def _could_mean_no(found: Any) -> bool:
+    """Such as 0, {"found": false}, or a page of results with none in it."""
+    if not isinstance(found, dict):
+        return not found
+    if found.get("id"):
+        return False
+    is_page = any(found.get(name) == [] for name in ("data", "items", "results"))
+    only_counts = all(not value or type(value) is int for value in found.values())
+    return is_page or not any(found.values()) or (only_counts and [] in found.values())
+
+
+def _unless_it_looks_like_an_error(result: Json) -> Json:
+    if look := error_in(result):
+        raise ToolFailed(f"it answered with {look}, which looks like an error")
+    return payload(result)

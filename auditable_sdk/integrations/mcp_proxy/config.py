@@ -38,6 +38,7 @@ class GateConfig(Struct, forbid_unknown_fields=True):
     reads: dict[str, str] = {}
     writes: list[str] = []
     key: str | None = None
+    ignore: list[str] = []
     cost: str | None = None
     balance: str | None = None
     watch: Seconds | None = None
@@ -49,7 +50,7 @@ class GateConfig(Struct, forbid_unknown_fields=True):
     clean_errors: list[str] = []
     settle: Seconds = "60s"
     approval_ttl: Seconds = "24h"
-    lease_timeout: Seconds = "60s"
+    lease_timeout: Seconds | None = None
     input_timeout: Seconds = "5m"
     mode: str = "enforce"
 

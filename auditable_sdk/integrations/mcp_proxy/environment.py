@@ -8,14 +8,17 @@ import os
 from auditable_ledger.address import JOIN_VARIABLE, STORE_VARIABLE, address_of
 from auditable_ledger.clock import OFFSET_VARIABLE
 
+from ...capture.settings import THROWAWAY_VARIABLE
+
 # What a server needs to record to the same ledger. Any other variable of ours is taken for a secret.
-_SETTINGS = "AUDITABLE_DIR", "AUDITABLE_MODE", "AUDITABLE_EXPECT", JOIN_VARIABLE, OFFSET_VARIABLE, STORE_VARIABLE
+_SETTINGS = "AUDITABLE_DIR", "AUDITABLE_MODE", "AUDITABLE_EXPECT", JOIN_VARIABLE, STORE_VARIABLE
+_OF_TESTS = OFFSET_VARIABLE, THROWAWAY_VARIABLE
 _LIBPQ_CREDENTIALS = "PGPASSWORD", "PGPASSFILE", "PGSERVICEFILE", "PGSSLKEY", "PGSSLPASSWORD"
 _SHORTEST_TRACED = 16  # a shorter secret, such as "postgres", can be in another variable by chance
 
 
 def _is_secret(name: str) -> bool:
-    return name in _LIBPQ_CREDENTIALS or (name.startswith("AUDITABLE_") and name not in _SETTINGS)
+    return name in _LIBPQ_CREDENTIALS or (name.startswith("AUDITABLE_") and name not in _SETTINGS + _OF_TESTS)
 
 
 def without_secrets() -> dict[str, str]:

@@ -1,6 +1,7 @@
 """One client's call of a gated tool, from its request to its answer, on a thread of its own."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import threading
@@ -9,16 +10,18 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from ...capture.codec import describe
-from ...capture.context import Frame
+from ...capture.context import Frame, current
 from ...capture.hosted import Hosted
-from ...gate import scope
-from ...gate.errors import ActionInDoubt, ActionRefused
+from ...gate import approvals, journal, scope
+from ...gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
+from ...gate.recorded import load_one
 from ...gate.runner import Runner
-from ...gate.verdicts import Answer, ask
+from ...gate.verdicts import Answer, ask, joined
 from ..mcp_steps import (
     ALREADY_RAN,
     ERROR,
     Json,
+    already_ran_result,
     doubt_result,
     is_complete,
     is_declined,
@@ -29,9 +32,10 @@ from ..mcp_steps import (
 from .child import Child, NoReply, Reply
 from .elicitations import task_owner
 from .messages import TASK_RESULT, Id, encoded, is_stateless, tool_reply
-from .outcomes import NothingHappened, Unconfirmed
+from .outcomes import NothingHappened
 from .replies import RetryRequired, failure_text, texts_of
 from .rules import Rules, forwarder
+from .states import same
 
 log = logging.getLogger("auditable")
 
@@ -69,7 +73,7 @@ class GatedCall:
         self._gate = rules.gates[self._name]
         self._events: SimpleQueue[Reply | NoReply | Request | None] = SimpleQueue()  # None is a cancellation
         self._lock = threading.Lock()
-        self._sent = self._cancelled = False
+        self._sent = self._cancelled = self.declined = False
         self._asked: Json | None = None  # the server's question, while the client is answering it
         self._reply: Reply | None = None
         self._action_id: str | None = None
@@ -89,6 +93,8 @@ class GatedCall:
             answer = refusal_result(error)
             if isinstance(error, ActionRefused) and isinstance(error.__cause__, RetryRequired):  # a source's
                 retry = encoded({"id": self._latest.id, "error": error.__cause__.error})
+        except AlreadyDone as error:
+            answer = self._unless_checked(already_ran_result(error))
         except NothingHappened as error:
             answer = None if self._reply else tool_error(f"{self._name} was not run: {error}.")
         except BaseException as error:
@@ -106,24 +112,29 @@ class GatedCall:
     def _repeat(self, recorded: object) -> Json:
         """The first result, or what `reconcile` or a person said it was, in a form that the client will accept."""
         result = json.loads(json.dumps(recorded, default=str, skipkeys=True), parse_constant=str)
-        blocks, params, schema = mapping(result).get("content"), self._latest.params, {}
-        with contextlib.suppress(NoReply, RetryRequired):
-            schema = self._rules.output_schema(self._name)
+        blocks, params = mapping(result).get("content"), self._latest.params
         if not (isinstance(blocks, list) and all("type" in mapping(block) for block in blocks)):
             said = result if isinstance(result, str | None) else json.dumps(result, ensure_ascii=False)
-        elif params.get("task") is None and _fits(result, schema, any_value=is_stateless(params)):
+        elif params.get("task") is None and _fits(result, self._schema(), any_value=is_stateless(params)):
             return mapping(result)
         else:
             said = " ".join(texts_of({"result": result})[:1])
-        answer = tool_error(ALREADY_RAN + (f" Its result was: {said}" if said else ""))
-        # An error is the only kind of answer that clients do not check against the schema.
-        return answer if schema else {"content": answer["content"]}
+        return self._unless_checked(tool_error(ALREADY_RAN + (f" Its result was: {said}" if said else "")))
+
+    def _unless_checked(self, error: Json) -> Json:
+        """As an ordinary result, if it can be one. Only an error is not checked against the tool's output schema."""
+        return error if self._schema() else {name: part for name, part in error.items() if name != "isError"}
+
+    def _schema(self) -> Json:
+        with contextlib.suppress(NoReply, RetryRequired):
+            return self._rules.output_schema(self._name)
+        return {}
 
     def _failure(self, error: BaseException) -> Json | None:
         if not self._sent:
             log.error("%s could not be judged: %s", self._name, described := describe(error, []))
             return tool_error(f"{self._name} was not run, since it could not be judged: {described}")
-        if self._reply and (self._gate.shadow or isinstance(error, Unconfirmed)):
+        if self._gate.shadow and self._reply:
             return None
         reply = self._reply.message if self._reply else {}
         said = mapping(reply.get("result"))
@@ -132,7 +143,7 @@ class GatedCall:
             said |= {"_meta": {ERROR: reply["error"]}} if "error" in reply else {}
         return doubt_result(said, self._name, self._action_id)
 
-    def forward(self) -> Reply:
+    def forward(self) -> Json:
         """The gate's function. Its intent is on disk, and its leases are held until this returns."""
         self._action_id = scope.current_action().id
         with self._lock:
@@ -154,8 +165,9 @@ class GatedCall:
                 self._reply = reply
                 if not is_complete(result):  # an extension's, which we cannot follow
                     self._pass_on(reply, None)
-                declined |= self._child.elicitations.close(task_owner(task)) or any(map(is_declined, answers.values()))
-                return reply._replace(declined=declined)
+                declined |= self._child.elicitations.close(task_owner(task))
+                self.declined = declined or any(map(is_declined, answers.values()))
+                return reply.message
 
     def _next(self, timeout: float | None) -> Any:
         why = "the client did not answer the server's question"
@@ -184,18 +196,28 @@ class GatedCall:
         """The rounds are one action. A person may take long to answer, so the policy is asked again."""
         self._pass_on(reply, question)
         self._next(self._gate.input_timeout)
-        runner, action = Runner(), scope.current_action()
-        with contextlib.closing(runner):
-            if not self._gate.shadow:
-                live = runner.drive(self._gate.read_all(runner, action.args))
-                opinion = runner.drive(ask(runner, self._gate.policy, live, action, []))
-                approved = opinion.answer is Answer.UNDECIDABLE and action.approved_by and live == action.before
-                if opinion.answer is not Answer.HOLDS and not approved:
-                    raise NoReply(f"the answer to its question was held back, since now {opinion.reason}")
+        runner = Runner()
+        if not self._gate.shadow and (objection := runner.finish(self._objection(runner))):
+            raise NoReply(f"the answer to its question was held back, since now {objection}")
         with self._lock:
             if self._cancelled:
                 raise NoReply("the client gave it up")
             self._child.request(self._latest.id, self._latest.line, self._events.put)
+
+    async def _objection(self, runner: Runner) -> str | None:
+        """Why the action may no longer go on, by its policy and what any approval covers."""
+        action, frame = scope.current_action(), current.get()
+        known, live = list(frame.secrets) if frame else [], await self._gate.read_all(runner, action.args)
+        approved = load_one(action.id) if action.approved_by else None
+        if approved and not all(
+            same(action.before[alias], live[alias]) for alias in approvals.bound(approved.reads, approved.writes)
+        ):
+            approved, action = None, dataclasses.replace(action, approved_by=None)
+        opinion = await ask(runner, self._gate.policy, live, action, known)
+        if opinion.answer is Answer.UNDECIDABLE and approved and not opinion.is_blind:
+            why = approvals.still_open(approved, opinion, journal.captured(live, known))
+            return why and joined(opinion.reason, why)
+        return None if opinion.answer is Answer.HOLDS else opinion.reason or "its policy fails"
 
     def resume(self, request: Request) -> bool:
         """Take the request if it is this call's next round."""

@@ -1,25 +1,22 @@
 """Whether a gated tool's reply shows that its effect happened, that it did not, or neither."""
 
+import copy
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ...capture.codec import describe
-from ...capture.copies import clone
 from ...gate.runner import Runner
-from ..mcp_steps import Json
-from .replies import failure_text, result_of, texts_of, value_of
-
-_QUOTED = 500
+from ..mcp_steps import DECLINED, Json, error_in, payload, value_of
+from .replies import failure_text, result_of, texts_of
 
 
 class NothingHappened(Exception):
-    """The call never reached the server, or its reply proves that it had no effect."""
+    """The call never reached the server, or its reply is an error which proves that it had no effect."""
 
 
 class Unconfirmed(Exception):
-    """The server gave a result, which the client gets unchanged, but it is no proof of the effect."""
+    """The server gave a result, which is no proof of the effect."""
 
 
 @dataclass
@@ -27,38 +24,38 @@ class Outcomes:
     clean_errors: list[re.Pattern[str]]
     succeeded: re.Pattern[str] | Callable[[Any], Any] | None
 
-    def confirmed(self, reply: Json, *, declined: bool) -> Json:
-        """The result of a call that took effect. Any exception but NothingHappened leaves the action in doubt.
+    def result(self, reply: Json) -> Json:
+        """Raises for an error. Any but NothingHappened leaves the action in doubt."""
+        if (failure := failure_text(reply)) is not None and self._is_clean(reply):
+            raise NothingHappened(failure)
+        return payload(result_of(reply))
+
+    def took_effect(self, result: Json, *, declined: bool) -> bool:
+        """Raises if that is not known.
 
         A no from the user proves nothing either way: the question may have been about the payment, or its receipt.
         """
-        texts = texts_of(reply)
-        said = " ".join(texts)[:_QUOTED]
-        is_clean = any(pattern.search(text) for pattern in self.clean_errors for text in texts)
-        if is_clean and failure_text(reply) is not None:
-            raise NothingHappened(texts[0])
-        result, doubt = result_of(reply), None
+        reply = {"result": result}
         if isinstance(self.succeeded, re.Pattern):
-            doubt = None if any(map(self.succeeded.search, texts)) else "its result does not match succeeded"
+            if any(map(self.succeeded.search, texts_of(reply))):
+                return True
+            doubt = "the result does not match its pattern"
         elif self.succeeded:
-            if (verdict := _ask(self.succeeded, result)) is False:
-                raise NothingHappened(f"succeeded says that it failed: {said}")
-            doubt = None if verdict else "succeeded could not tell"
+            runner = Runner()
+            if (verdict := runner.finish(runner.call(self.succeeded, copy.deepcopy(value_of(result))))) is not None:
+                return bool(verdict)
+            doubt = "its function returned None"
         elif declined:
-            doubt = "the user did not agree to the server's question"
-        if doubt and is_clean:
-            raise NothingHappened(said)
-        if is_clean and not self.succeeded:  # a success may quote an error, as a diff does
-            doubt = "its result matches clean_errors, but is not marked as an error"
-        if doubt:
-            raise Unconfirmed(f"{doubt}: {said}")
-        return result
+            doubt = DECLINED
+        elif look := error_in(result):
+            doubt = f"the server answered with {look}, which looks like an error"
+        elif self._is_clean(reply):  # a success may quote an error, as a diff does
+            raise Unconfirmed("the result matches clean_errors, but is not marked as an error")
+        else:
+            return True
+        if self._is_clean(reply):
+            return False
+        raise Unconfirmed(doubt)
 
-
-def _ask(succeeded: Callable[[Any], Any], result: Json) -> bool | None:
-    runner = Runner()
-    try:
-        verdict = runner.finish(runner.call(succeeded, clone(value_of(result), everything=True)))
-        return None if verdict is None else bool(verdict)
-    except Exception as error:
-        raise Unconfirmed(f"succeeded raised {describe(error, [])}") from error
+    def _is_clean(self, reply: Json) -> bool:
+        return any(pattern.search(text) for pattern in self.clean_errors for text in texts_of(reply))

@@ -1,16 +1,13 @@
 """Policies and rewinds that a config can name, so that it needs no Python."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Collection, Mapping
 from decimal import Decimal
 from typing import Any
 
-from auditable_ledger import protocol
-
-from ...capture import context, settings
 from ...capture.resources import Field, Template
-from ...gate.action import Action, Policy, State
+from ...capture.unavailable import Unavailable
+from ...gate.action import NEVER_READ, Action, Policy, State, copy_of
 from ...gate.errors import ReplayUndecidable
 from ...gate.runner import Runner
 from ...gate.verdicts import joined
@@ -37,27 +34,22 @@ class Unchanged:
         self.own = {alias for alias, read in reads.items() if read.text in [write.text for write in writes]}
 
     def __call__(self, state: State, action: Action) -> tuple[bool, str]:
-        changed = [alias for alias in self._reads if not same(action.snapshot[alias], state[alias])]
+        unread = [alias for alias, seen in dict.items(action.snapshot) if _is_unread(seen)]
+        changed = [a for a in self._reads if not same((action.before if a in unread else action.snapshot)[a], state[a])]
         if action.after:
             # Once it has run, a later write to its own resource is no fault of its own. Reversing would destroy that.
             overwritten, changed = self.own.intersection(changed), [a for a in changed if a not in self.own]
             if changed and overwritten:
                 raise ReplayUndecidable(f"{changed[0]} has changed, but {min(overwritten)} has been written again")
-        elif unread := [alias for alias in self._unread(action) if state[alias] is not None]:
-            return False, f"this run has not read the whole of {', '.join(unread)}. Read it first"
+        elif existing := [alias for alias in unread if state[alias] is not None]:
+            return False, f"this run has not read the whole of {', '.join(existing)}. Read it first"
         if changed:
             return False, f"{', '.join(changed)} changed after it was read. Read it again"
         return True, "unchanged since it was read"
 
-    def _unread(self, action: Action) -> list[str]:
-        """An action does not say which part of its snapshot is only the live state standing in."""
-        frame = context.current.get()
-        if frame is None or frame.silent:
-            return []
-        names = {alias: t.fill(action.args, list(frame.secrets))[1] for alias, t in self._reads.items()}
-        question = protocol.Lookup(frame.run, [context.RUN_SCOPE], [*names.values()], None, "")
-        seen = settings.client().lookup(question).seen
-        return [alias for alias, name in names.items() if not ((read := seen.get(name)) and read.payload)]
+
+def _is_unread(seen: object) -> bool:
+    return type(seen) is Unavailable and NEVER_READ in repr(seen)
 
 
 def _number(value: Any, what: str) -> Decimal:
@@ -95,20 +87,26 @@ def restore(state: State, action: Action) -> State:
     return {a: action.before[a] if same(now, action.after[a]) else now for a, now in state.items()}
 
 
+def _answer(policy: Callable[..., Any], state: State, action: Action) -> Any:
+    runner = Runner()
+    return runner.finish(runner.call(policy, state, action))
+
+
 def all_of(policies: list[Callable[..., Any]]) -> Policy:
     """No person is asked about an action that another of the policies refuses."""
     if len(policies) == 1:
         return policies[0]
 
     def combined(state: State, action: Action) -> Any:
-        reasons, questions = [], []
+        reasons, questions, plain = [], [], copy_of(action)
         for policy in policies:
             try:
-                if inspect.isawaitable(answer := policy(state, action)):
-                    runner = Runner()
-                    answer = runner.finish(runner.wait(answer))
+                answer = _answer(policy, state, plain)
             except ReplayUndecidable as question:
                 questions.append(str(question))
+                if plain.approved_by:  # the gate notes a look at the approval, which counts only from one that asks
+                    with contextlib.suppress(ReplayUndecidable):
+                        _answer(policy, state, action)
                 continue
             if not (isinstance(answer, tuple) and len(answer) == 2 and answer[0] is True):
                 return answer

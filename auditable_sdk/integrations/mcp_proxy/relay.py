@@ -12,6 +12,7 @@ from auditable_ledger import clock
 
 from ...capture.codec import describe
 from ...capture.context import Frame
+from ...capture.entries import RunEntry
 from ...capture.recording import report_loss
 from ..mcp_steps import CALL, READ, REFUSAL, Exchange, Json, Peer, frame_from, mapping, tool_error
 from . import admission, messages
@@ -34,6 +35,7 @@ class Relay:
         self._rules = Rules(config, lambda: self.child)
         self._peer = Peer(self._rules.declared, config.name)
         self._session = Frame(clock.new_id())
+        self._entry: RunEntry | None = None  # made by the first call that names no run of its own
         self._inbox: SimpleQueue[Request | None] = SimpleQueue()
         self._gated: dict[GatedCall, threading.Thread] = {}
         self._observed: dict[Id, Observed] = {}
@@ -46,14 +48,18 @@ class Relay:
     def run(self) -> int:
         """Returns the server's exit status, once it has gone and every call has its outcome."""
         self.child.listen()
+        error, ending = None, "interrupted"
         try:
             for work in self._read_client, self._take_requests:
                 threading.Thread(target=work, daemon=True).start()
             self.child.gone.wait()
+            error, ending = (None, "ok") if self.is_closing else ("the server exited before its client", "error")
         finally:
             status = self.child.stop(0)
             self.child.gone.wait(5)
             self._await_gates(10)
+            if self._entry:
+                self._entry.end(error, [], ending)
         return status
 
     def _tell_client(self, line: bytes) -> None:
@@ -121,6 +127,8 @@ class Relay:
         meta = mapping(params.get("_meta"))
         self.child.envelope = {name: meta[name] for name in ENVELOPE if name in meta}
         outer = frame_from(meta, self._session)
+        if method in (CALL, READ) and outer.run == self._session.run and not self._entry:
+            self._entry = RunEntry(outer.run, None)
         if method == CALL:
             self._call(request, outer)
         elif method == TASK_RESULT and (started := self._tasks.pop(str(params.get("taskId")), None)):

@@ -1,8 +1,6 @@
-"""What a server's reply says: its failure, or its value."""
+"""What a server's reply says: its failure, or its result."""
 
-import contextlib
 import json
-from typing import Any
 
 from ..mcp_steps import RETRY_CODES, Json, is_unfinished, mapping, text_of
 
@@ -48,27 +46,3 @@ def result_of(reply: Json) -> Json:
     if is_unfinished(result := reply["result"]):
         raise ToolFailed("the tool asked for input or started a task, and the proxy has nobody to ask")
     return mapping(result)
-
-
-def value_of(result: Json) -> Any:
-    """Any JSON value. A null beside content is passed over, since some encoders write an unset field that way."""
-    structured, content = result.get("structuredContent"), result.get("content")
-    if structured is not None or ("structuredContent" in result and not content):
-        return structured
-    if not isinstance(content, list) or any(mapping(block).get("type") != "text" for block in content):
-        return {"content": content}
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(parsed := json.loads(text_of(result)), dict):
-            return parsed
-    return {"text": text_of(result)}
-
-
-def bare(value: Any) -> Any:
-    """As the tool's own code returned it: without the object that an SDK or `value_of` put around it, and parsed."""
-    if isinstance(value, dict) and [*value] in (["result"], ["text"]):
-        (value,) = value.values()
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
-        return value.strip()
-    return value

@@ -17,9 +17,9 @@ from ...capture.wrapping import Args, Kwargs, Target
 from ...gate.decorator import check_definition, gated
 from ...gate.definition import Gate, register
 from ...gate.runner import Runner
-from ..mcp_steps import CALL, Json, mapping, meta_for, payload
+from ..mcp_steps import CALL, Json, mapping, meta_for
 from . import callbacks, policies
-from .child import Child, Reply
+from .child import Child
 from .config import Config, ConfigError, GateConfig, Matching, ToolCall, ToolConfig, pattern
 from .outcomes import NothingHappened, Outcomes
 from .replies import RetryRequired, ToolFailed, failure_text, raise_if_retry_required
@@ -27,7 +27,9 @@ from .states import ToolSource, note_seen
 
 
 class Forwarder(Protocol):
-    def forward(self) -> Reply:
+    declined: bool  # the server has put a question to the user, and got no yes
+
+    def forward(self) -> Json:
         """Send the client's own request, and return the reply that ends it."""
 
 
@@ -74,8 +76,7 @@ class ToolGate(Gate):
 
     @property
     def named_arguments(self) -> set[str]:
-        fields = [f for t in (*self.reads.values(), *self.writes, self.key) if t for f in t.fields]
-        return {field.parameter for field in (*fields, self.cost) if field}
+        return {field.parameter for field in self.fields}
 
 
 class Rules:
@@ -146,7 +147,13 @@ class Rules:
         judges["covers"] = balance and balance.covers
         rewinds = {"restore": policies.restore, "add_back": balance and balance.add_back}
         folder = self.config.folder
-        function = self._function(name, _outcomes(given, folder, where))
+        outcomes = _outcomes(given, folder, where)
+        function = self._function(name, outcomes)
+        patience = 60 if given.lease_timeout is None else seconds(given.lease_timeout, f"{where}.lease_timeout")
+
+        def succeeded(result: Json) -> bool:
+            waiting = forwarder.get()
+            return outcomes.took_effect(result, declined=bool(waiting and waiting.declined))
 
         def callback(role: str, how: str | ToolCall | None, build: Callable[..., Any]) -> Any:
             if isinstance(how, ToolCall):
@@ -173,7 +180,10 @@ class Rules:
             clean_errors=(NothingHappened,),
             settle=seconds(given.settle, f"{where}.settle"),
             approval_ttl=seconds(given.approval_ttl, f"{where}.approval_ttl"),
-            lease_timeout=seconds(given.lease_timeout, f"{where}.lease_timeout"),
+            lease_timeout=patience,
+            doubt_timeout=Gate.doubt_timeout if given.lease_timeout is None else patience,
+            succeeded=succeeded,
+            ignore=frozenset(given.ignore),
             input_timeout=seconds(given.input_timeout, f"{where}.input_timeout"),
             rules=self,
             tool_sources={a: source for a, read in reads.items() if (source := self._source(read, f"{where}.reads"))},
@@ -186,14 +196,12 @@ class Rules:
     def _function(self, name: str, outcomes: Outcomes) -> Callable[..., Json]:
         def act(**arguments: Any) -> Json:
             try:
-                if waiting := forwarder.get():
-                    reply, _, declined = waiting.forward()
-                else:
-                    reply, declined = self.call_tool(name, arguments), False
+                waiting = forwarder.get()
+                reply = waiting.forward() if waiting else self.call_tool(name, arguments)
                 raise_if_retry_required(reply)
             except RetryRequired as retry:
                 raise NothingHappened(str(retry)) from None
-            result, frame = payload(outcomes.confirmed(reply, declined=declined)), context.current.get()
+            result, frame = outcomes.result(reply), context.current.get()
             _acted.set(frame.step if frame and waiting else None)
             return result
 

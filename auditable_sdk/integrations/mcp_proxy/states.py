@@ -16,8 +16,8 @@ from ...capture.recording import observe
 from ...capture.redaction import REDACTED
 from ...capture.resources import Template, pseudonym
 from ...capture.sources import align
-from ..mcp_steps import Json, mapping
-from .replies import ToolFailed, failure_text, result_of, value_of
+from ..mcp_steps import Json, mapping, value_of
+from .replies import ToolFailed, failure_text, result_of
 
 DIGEST = "auditable/digest"
 
