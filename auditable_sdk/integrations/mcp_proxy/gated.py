@@ -250,7 +250,7 @@ def _fits(result: Json, schema: Json, *, any_value: bool) -> bool:
         return False
     if not schema:
         return True
-    wanted = schema.get("type") or _JSON_TYPES[type(given)]
+    wanted = str(schema.get("type") or _JSON_TYPES[type(given)])  # one name, or a list
     if "structuredContent" not in result or not any(name in wanted for name in _JSON_TYPES[type(given)]):
         return False
     return not isinstance(given, dict) or all(field in given for field in schema.get("required") or ())
