@@ -37,10 +37,10 @@ class Code(NamedTuple):
     package: str | None = None
 
 
-def code_of(names: Mapping[str, Any]) -> Code:
+def code_of(names: Mapping[str, Any]) -> Code | None:
     """For a function with these globals, which is being decorated. A library's goes by the module that decorates it."""
-    if _is_ours(names):
-        return Code()
+    if _is_ours(names):  # one of the proxy's
+        return None
     frame = inspect.currentframe()
     while frame and _is_ours(frame.f_globals):
         frame = frame.f_back

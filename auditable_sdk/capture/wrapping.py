@@ -84,7 +84,10 @@ class Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
             if item is self:
                 return name
         name = getattr(self, "__qualname__", "")
-        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is not self:
+        found: object = module
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is not self:
             _Unpicklable(self).__reduce__()
         return name
 
@@ -116,7 +119,8 @@ class Target:
         self.name = self.qualname.rpartition(".")[2]
         self.shape = _shape(function)
         names = getattr(inspect.unwrap(self.inner), "__globals__", {})
-        settings.decorated(projects.code_of(names), is_gate=decorator == "gate")
+        if code := projects.code_of(names):
+            settings.decorated(code, is_gate=decorator == "gate")
         # Which import of its module defined the function. A reload replaces the spec.
         self._spec = names.get("__spec__")
         self.closure = closure_of(self.inner)
