@@ -24,7 +24,11 @@ pytestmark = pytest.mark.usefixtures("ledger")
 
 @pytest.fixture(params=["tool", "gate"])
 def wrap(request):
-    return audit.tool if request.param == "tool" else audit.gate(policy=allow)
+    def gate(function):
+        takes_self = inspect.isroutine(function) and "self" in inspect.signature(inspect.unwrap(function)).parameters
+        return audit.gate(policy=allow, ignore=["self"] * takes_self)(function)
+
+    return audit.tool if request.param == "tool" else gate
 
 
 def calls():
@@ -289,10 +293,13 @@ def test_stub_put_in_the_functions_place_is_what_runs(wrap, monkeypatch):
     assert column("select result from steps order by started_at") == ['"stub"', '"real"']
 
 
-@pytest.mark.parametrize("decorator", ["audit.tool", "audit.gate(policy=lambda s, a: (True, ''))"])
+@pytest.mark.parametrize("decorator", ["audit.tool", "gate"])
 def test_copies_and_pickles_are_still_decorated(decorator):
     support.python(f"""
         import copy, pickle
+        def gate(function):
+            ignore = ["self"] * (function.__name__ == "method")
+            return audit.gate(policy=lambda s, a: (True, ""), ignore=ignore)(function)
         wrap = {decorator}
 
         @wrap
