@@ -142,9 +142,8 @@ def resolve(
         value: Any = None if result is None else json.loads(result)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"--result is not JSON ({error}). Quote text twice, as in --result '\"sent\"'.") from None
-    answer: dict[str, Any] = {"reversed": True} if by_hand else {"happened": happened}
     with _deciding():
-        decisions.resolve(action_id, **answer, result=value, by=by, note=note)
+        decisions.resolve(action_id, happened=happened, reversed=by_hand, result=value, by=by, note=note)
     output.echo(f"Resolved {output.text(action_id)}.")
 
 

@@ -100,6 +100,8 @@ def _check(site: Site, case: Case, form: Row) -> None:
         raise _Refused(400, f"Nothing was recorded: that is no answer for an action that is {case.row['status']}.")
     if not form.get("by", "").strip():
         raise _Refused(400, "Nothing was recorded: a decision needs your name.")
+    if form["answer"] == "reversed":  # it reports a fact, and the reversal itself will have moved the state
+        return
     if case.live and not form.get("state"):
         raise _Refused(409, "Nothing was recorded: that page did not show the live state. This one does. Look again.")
     if form.get("state", "") != case.digest and not form.get("regardless"):

@@ -16,6 +16,7 @@ from ..capture.reading import query
 from . import journal, scope
 from .changes import describe_changes
 from .recorded import WAS_ERASED, Moment, Recorded, load
+from .review import can_reverse
 from .runner import Runner
 from .verdicts import joined
 from .world import Live, Obstacle
@@ -113,9 +114,7 @@ async def _live_state(live: Live, recorded: Recorded) -> Moment | str:
 
 
 def _review(recorded: Recorded, row: dict[str, Any], state: Moment | str) -> Review:
-    stored, moments = recorded.stored, recorded.moments
-    snapshot = decode_states((stored.intent and stored.intent.states) or "{}").get("snapshot", {})
-    reversible = recorded.gate.compensate is not None if recorded.gate else recorded.detail.reversible
+    stored, moments, snapshot = recorded.stored, recorded.moments, recorded.moments["snapshot"]
     reason = joined(doubt_of(stored.status), row["reason"]) if row["unasked"] else row["reason"]
     last_recorded = decode_states(row["states"] or "{}").get("now") or moments.get("after") or moments["before"]
     latest = last_recorded if isinstance(state, str) else state
@@ -126,7 +125,7 @@ def _review(recorded: Recorded, row: dict[str, Any], state: Moment | str) -> Rev
         status=stored.status,
         reason=reason or (WAS_ERASED if recorded.erased else None),
         opened_at=row["opened_at"],
-        answers=answers(stored.status, in_review=True, reversible=reversible),
+        answers=answers(stored.status, in_review=True, reversible=can_reverse(recorded)),
         args=msgspec.json.decode(stored.intent.args) if stored.intent and stored.intent.args else None,
         snapshot=_as_json(recorded, snapshot),
         unread=[*dict.fromkeys(resource for alias, resource in recorded.reads.items() if alias not in snapshot)],

@@ -44,7 +44,7 @@ def only_action():
 @pytest.mark.parametrize("imported", [True, False])
 def test_a_gate_that_cannot_reverse_says_so_and_takes_a_reversal_by_hand(ledger, client, imported):
     with audit.run("r"):
-        Books(compensate=None).then(2000, cut=1500)
+        books = Books(compensate=None).then(2000, cut=1500)
     audit.sweep()
     if not imported:
         del definition.registry["pay"]
@@ -55,7 +55,9 @@ def test_a_gate_that_cannot_reverse_says_so_and_takes_a_reversal_by_hand(ledger,
     run("review", "reject", only_action(), exit=2)
     assert "--reversed" in build("r").todo[0].command
 
-    decide(client, form_of(client), "reversed", note="Refunded at the bank.")
+    form = form_of(client)
+    books.left["ops"] += 2000
+    decide(client, form, "reversed", note="Refunded at the bank.")
     assert support.statuses() == ["compensated"] and "Nothing waits" in text(client, "reviews")
     assert "pay reversed finance Refunded at the bank." in text(client, "decided")
     report = build("r")

@@ -140,8 +140,8 @@ def test_bad_addresses_are_explained(desk, client):
 def test_every_ready_made_question_has_an_answer(desk):
     held, _ = busy_day(desk)
     audit.approve(held, by="finance")
-    desk.budgets["ops"]["remaining"] = 100
-    desk.pay("ops", "blind", "Harbour Freight Ltd", 1)
+    desk.budgets["research"]["remaining"] = 100
+    desk.pay("research", "blind", "Harbour Freight Ltd", 1)
     assert [question for question, statement in sql.QUESTIONS.items() if not audit.query(statement)] == []
 
 

@@ -139,7 +139,7 @@ def test_a_live_state_that_moved_since_it_was_shown_refuses_unless_waived(desk, 
 
 def test_doubt_is_resolved_either_way(desk, client):
     desk.fault = TimeoutError("no answer")
-    first, second = desk.handle("1", "10"), desk.handle("2", "10")
+    first, second = desk.handle("1", "10"), desk.handle("2", "10", "research")
     desk.fault = None
     form = form_of(client, f"action?id={first}")
     assert "not JSON" in decide(client, form, "happened", 400, result="sent").text
@@ -148,7 +148,7 @@ def test_doubt_is_resolved_either_way(desk, client):
     assert desk.pay("ops", "1", "Harbour Freight Ltd", Decimal(10)) == {"transfer": 9}
     assert form_of(client)["id"] == second
     decide(client, form_of(client), "did_not_happen")
-    assert desk.handle("2", "10") is None and desk.paid == ["2"]
+    assert desk.handle("2", "10", "research") is None and desk.paid == ["2"]
 
 
 def test_a_doubt_that_awaits_its_reconcile_is_listed_and_can_be_resolved(ledger, client):

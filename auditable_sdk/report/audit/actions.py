@@ -19,7 +19,8 @@ from .model import Action, Comparison, Recovery, Review
 Row = dict[str, Any]
 Moment = Mapping[str, Value]
 
-_ACTIONS = """SELECT a.*, p.detail, p.states FROM actions AS a LEFT JOIN payloads AS p ON p.seq = a.intent_seq
+_ACTIONS = """SELECT a.*, p.detail, p.states, (SELECT states FROM payloads WHERE seq = a.outcome_seq) AS outcome_states
+FROM actions AS a LEFT JOIN payloads AS p ON p.seq = a.intent_seq
 WHERE a.action_id IN (SELECT action_id FROM step_rows WHERE run_id = ?) ORDER BY a.seq"""
 _CALLS = """SELECT action_id, step_id FROM step_rows
 WHERE run_id = ? AND action_id IS NOT NULL AND kind <> 'compensation' ORDER BY seq DESC"""
@@ -94,7 +95,7 @@ class Actions:
         """The state when it was judged and, if a sweep later objected, the last that one recorded."""
         intent = decode_states(row["states"] or "{}")
         moments: dict[str, Moment] = {"seen": intent.get("snapshot", {}), "gate": intent.get("before", {})}
-        after: Moment = {}
+        after = decode_states(row["outcome_states"] or "{}").get("after", {})
         later: dict[str, Moment] = {}
         for change in self._changes[row["action_id"]]:
             if change["seq"] <= row["intent_seq"] or not change["states"]:
@@ -104,8 +105,6 @@ class Actions:
                 later = {"review": states["now"]}
             elif change["body"].action.status == "compensating":
                 later = {"reversal": states.get("before", {}), "rewound": states.get("expected", {})}
-            elif change["body"].kind == "outcome":
-                after = states.get("after", after)
         return moments | {"after": after} | later if later else moments
 
     def _recoveries(self, action: Action) -> Iterator[Recovery]:
