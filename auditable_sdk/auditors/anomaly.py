@@ -43,7 +43,7 @@ def _fields(state: Any) -> dict[str, Any]:
     pending = [("", state, 0)]
     for path, value, depth in pending:
         kind = None if type(value) is Unavailable else kinds.kind_of(type(value))
-        parts = kinds.fields_of(value, kind) if kind in ("dataclass", "model", "namedtuple") else kinds.as_dict(value)
+        parts = kinds.fields_of(value, kind) or None if kind else kinds.as_dict(value)
         if parts is None or depth >= _DEEPEST:
             found[path or "its value"] = _plain(value)
         else:

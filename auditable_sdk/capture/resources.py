@@ -61,6 +61,8 @@ class Field(NamedTuple):
 
     def value(self, arguments: Mapping[str, Any], *, load: bool = True) -> Any:
         """Without `load`, a column of a row that is not loaded is not fetched, and so cannot be had."""
+        if self.path and type(arguments) is dict and self.text in arguments:  # it was read already
+            return arguments[self.text]
         try:
             value = arguments[self.parameter]
             for step in self.path:
@@ -96,7 +98,9 @@ def _prints_the_same_everywhere(value: Any, depth: int = 0) -> bool:
         return False
     if depth == 0 and inspect.isfunction(cls.__str__) and not cls.__str__.__module__.startswith("pydantic"):
         return True  # its author chose its text
-    if (kind := kinds.kind_of(cls)) in ("dataclass", "model"):
+    if (kind := kinds.kind_of(cls)) == "row":  # its text may load, and changes with what is loaded
+        return False
+    if kind in ("dataclass", "model", "attrs", "struct"):
         parts = list(kinds.fields_of(value, kind).values())
     elif issubclass(cls, list | tuple | deque):
         parts = list(itertools.islice(value, _MOST_PARTS + 1))

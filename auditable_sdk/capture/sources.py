@@ -48,7 +48,8 @@ class Source:
             shorter = len(theirs.path) - len(ours.path)
             if shorter < 0 or theirs.path[shorter:] != ours.path:
                 raise NoSource(f"{self.target.name} needs the whole {ours.parameter}, and {wanted.text} gives a part")
-            given[ours.parameter] = theirs._replace(path=theirs.path[:shorter]).value(arguments)
+            whole = Field("", theirs.parameter, theirs.path[:shorter]) if ours.path else theirs
+            given[ours.parameter] = whole.value(arguments)
         args, kwargs = self.target.call_with(given)
         function = self._bound(self.method, instance, of_self) if self.method else self.target.function
         return functools.partial(function, *args, **kwargs)

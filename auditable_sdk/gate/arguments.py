@@ -40,7 +40,8 @@ class Arguments:
                 paths = {field.path: value for field, value in self._named.items() if field.parameter == name}
                 self.recorded[name] = _outline(given[name], paths)
         self.for_callbacks = self.recorded | passed | own
-        self.for_templates = given | own
+        # The function may change or expire a row, and the state after it must still be that of the same resources.
+        self.for_templates = given | own | {f.text: clone(v, everything=False) for f, v in values.items() if f.path}
 
     @property
     def class_name(self) -> str | None:
@@ -82,7 +83,7 @@ def _outline(value: Any, paths: dict[tuple[str | int, ...], Any]) -> Any:
     parts = {}
     for step in dict.fromkeys(path[0] for path in paths):
         inner = {path[1:]: part for path, part in paths.items() if path[0] == step}
-        parts[step] = _outline(Field("", "", (step,)).value({"": value}), inner)
+        parts[step] = _outline(Field("", "whole", (step,)).value({"whole": value}), inner)
     by_item = isinstance(value, Mapping) or not all(isinstance(step, str) for step in parts)
     return parts if by_item else SimpleNamespace(**{str(step): part for step, part in parts.items()})
 

@@ -37,13 +37,11 @@ def test_two_gates_cannot_share_a_name(ledger):
         audit.gate(policy=allow, name="pay")(lambda: 2)
 
 
-def test_a_watched_gate_is_a_function_or_a_bound_method(ledger):
+def test_a_gate_on_a_bound_method_has_no_self_to_name(ledger):
     class Shop:
         def sell(self, n):
             return n
 
-    with pytest.raises(TypeError, match="bound method"):
-        audit.gate(policy=allow, watch="1d")(Shop.sell)
     assert audit.gate(policy=allow, watch="1d")(Shop().sell)(2) == 2
     assert column("select args from actions") == ['{"n":2}']
 

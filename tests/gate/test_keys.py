@@ -93,11 +93,11 @@ def test_any_other_exception_propagates_unchanged_and_reconcile_finds_the_result
 
 def test_not_found_counts_only_after_settle(ledger):
     provider = Provider(lands=False).lose_reply()
-    ledger.clock.advance("30s")
+    ledger.clock.advance("30s", monotonic=True)
     with pytest.raises(audit.ActionInDoubt, match="may still land") as caught:
         provider.send(1)
     assert [caught.value.action_id] == column("select action_id from actions") and provider.calls == 1
-    ledger.clock.advance("31s")
+    ledger.clock.advance("31s", monotonic=True)
     assert provider.send(1) == "sent"
     assert statuses() == ["failed", "committed"] and provider.sent == [1]
 
@@ -105,7 +105,7 @@ def test_not_found_counts_only_after_settle(ledger):
 def test_settle_runs_from_the_end_of_a_slow_call(ledger):
     @audit.gate(policy=allow, key="slow", reconcile=lambda action: None)
     def slow():
-        ledger.clock.advance("10m")
+        ledger.clock.advance("10m", monotonic=True)
         raise TimeoutError
 
     pytest.raises(TimeoutError, slow)
@@ -113,7 +113,7 @@ def test_settle_runs_from_the_end_of_a_slow_call(ledger):
 
 
 def test_a_no_given_before_settle_does_not_count_because_reconcile_was_slow(ledger):
-    provider = Provider(lands=False, reconcile=lambda action: ledger.clock.advance("10m")).lose_reply()
+    provider = Provider(lands=False, reconcile=lambda action: ledger.clock.advance("10m", monotonic=True)).lose_reply()
     pytest.raises(audit.ActionInDoubt, provider.send, 1)
 
 

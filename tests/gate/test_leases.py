@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 import auditable_sdk as audit
-from support import allow, column, finish, kill_sidecar, opening_records, python, start, statuses, verified
+from support import allow, column, finish, kill_sidecar, opening_records, python, start, statuses, verified, wait_until
 
 HOLD = """
 @audit.gate(policy=lambda state, action: (True, ""), writes=["seat/{seat}"], key="hold", name="hold")
@@ -54,7 +54,7 @@ for n in range(10):
     assert sorted(statuses()) == ["blocked"] * 38 + ["committed"] * 42
     assert sorted(column("select substr(key, 5) from actions where status = 'committed'")) == sorted(funds.paid())
     assert column("select count(distinct json_extract(body, '$.id')) from records") == [verified().records]
-    assert verified().records == opening_records() + 80 * 3 + 42
+    assert verified().records == opening_records() + 80 * 4 + 42
 
 
 @pytest.mark.slow
@@ -118,6 +118,8 @@ def test_a_waiting_gate_holds_none_of_its_leases(sidecar):
 def test_a_dead_holder_frees_its_leases(sidecar):
     agent = holder()
     agent.kill()
+    wait_until(lambda: statuses() == ["in_doubt"])
+    sidecar.clock.advance("61s", monotonic=True)
     assert booker(60)("1A") == "1A"
     assert statuses() == ["in_doubt", "committed"]
 

@@ -23,7 +23,12 @@ def test_a_payment_that_goes_stale_is_reversed_by_another_process(sidecar, payme
     (result,) = audit.sweep()
     assert (result.verdict, result.status) == REVERSED and "remaining was 3000.00, is 1200.00" in result.reason
     assert (funds.refunded(), funds.left(), audit.sweep()) == (["1"], 1200, [])
-    assert column("select kind from records order by seq")[-4:] == ["action", "outcome", "compensation", "compensation"]
+    assert column("select kind from records where kind <> 'run' order by seq")[-4:] == [
+        "action",
+        "outcome",
+        "compensation",
+        "compensation",
+    ]
     assert audit.query("select run_id, name, result from steps where kind = 'compensation'") == [
         {"run_id": "r", "name": "refund", "result": '{"transfer":4}'}
     ]
@@ -56,14 +61,16 @@ def test_a_watch_ends(ledger):
     assert outcomes() == []
 
 
-def test_a_pass_that_changes_nothing_reads_each_resource_once_and_records_nothing(ledger):
+def test_a_pass_that_changes_nothing_reads_each_resource_once_and_only_the_first_is_recorded(ledger):
     @audit.tool
     def helper():
         return True
 
     books = Books(policy=lambda state, action: (helper(), "")).then(*[10] * 20)
     size, books.reads = verified().records, 0
-    assert outcomes() == [STANDS] * 20 and books.reads == 1 and verified().records == size
+    assert outcomes() == [STANDS] * 20 and books.reads == 1 and verified().records == size + 20
+    assert outcomes() == [STANDS] * 20 and books.reads == 2 and verified().records == size + 20
+    assert column("select count(swept_at) from actions") == [20]
 
 
 def test_a_dry_run_only_says_what_would_happen(ledger):

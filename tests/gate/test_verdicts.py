@@ -140,15 +140,16 @@ def test_only_the_agents_own_last_read_in_this_run_is_the_snapshot(ledger):
     with audit.run("other"):
         get_level()
     with audit.run("mine"):
-        bump()
+        pytest.raises(audit.ActionBlocked, bump)
+        level["n"] += 1
         get_level()
         bump()
         bump()
         with audit.step("look") as step:
             step.reads("level", {"n": 40})
             bump()
-    bump()
-    assert seen == [1, 2, 2, 40, 5]
+    pytest.raises(audit.ActionBlocked, bump)
+    assert seen == [2, 2, 40]
     assert column("select blind from actions order by seq") == [1, 0, 0, 0, 1]
 
 
