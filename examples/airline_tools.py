@@ -105,10 +105,12 @@ def unrecognised_call(case: str, name: str, arguments: Any) -> Any:
     return recorded_reply(case)
 
 
-# Gates
+# Gates. The recording has decided each outcome: a failure raises, so a reply is a success whatever it looks like.
+
+AS_RECORDED: dict[str, Any] = {"clean_errors": AirlineError, "succeeded": lambda reply: True}
 
 
-@audit.gate(reads=ABOUT_USER, writes=[USER], policy=rules.policy(rules.BOOKING), clean_errors=AirlineError)
+@audit.gate(reads=ABOUT_USER, writes=[USER], policy=rules.policy(rules.BOOKING), **AS_RECORDED)
 def book_reservation(
     case: str,
     user_id: str,
@@ -126,39 +128,31 @@ def book_reservation(
     return recorded_reply(case)
 
 
-@audit.gate(
-    reads=ABOUT_RESERVATION, writes=[RESERVATION], policy=rules.policy(rules.FLIGHTS), clean_errors=AirlineError
-)
+@audit.gate(reads=ABOUT_RESERVATION, writes=[RESERVATION], policy=rules.policy(rules.FLIGHTS), **AS_RECORDED)
 def update_reservation_flights(
     case: str, reservation_id: str, cabin: str, flights: list[Segment], payment_id: str
 ) -> Any:
     return recorded_reply(case)
 
 
-@audit.gate(reads=ABOUT_RESERVATION, writes=[RESERVATION], policy=rules.policy(rules.BAGS), clean_errors=AirlineError)
+@audit.gate(reads=ABOUT_RESERVATION, writes=[RESERVATION], policy=rules.policy(rules.BAGS), **AS_RECORDED)
 def update_reservation_baggages(
     case: str, reservation_id: str, total_baggages: int, nonfree_baggages: int, payment_id: str
 ) -> Any:
     return recorded_reply(case)
 
 
-@audit.gate(
-    reads=ABOUT_RESERVATION, writes=[RESERVATION], policy=rules.policy(rules.PASSENGERS), clean_errors=AirlineError
-)
+@audit.gate(reads=ABOUT_RESERVATION, writes=[RESERVATION], policy=rules.policy(rules.PASSENGERS), **AS_RECORDED)
 def update_reservation_passengers(case: str, reservation_id: str, passengers: list[Json]) -> Any:
     return recorded_reply(case)
 
 
-@audit.gate(
-    reads=ABOUT_RESERVATION, writes=[RESERVATION], policy=rules.policy(rules.CANCELLING), clean_errors=AirlineError
-)
+@audit.gate(reads=ABOUT_RESERVATION, writes=[RESERVATION], policy=rules.policy(rules.CANCELLING), **AS_RECORDED)
 def cancel_reservation(case: str, reservation_id: str) -> Any:
     return recorded_reply(case)
 
 
-@audit.gate(
-    reads=ABOUT_USER, writes=[USER], policy=rules.policy(rules.CERTIFICATE), cost="amount", clean_errors=AirlineError
-)
+@audit.gate(reads=ABOUT_USER, writes=[USER], policy=rules.policy(rules.CERTIFICATE), cost="amount", **AS_RECORDED)
 def send_certificate(case: str, user_id: str, amount: float) -> Any:
     return recorded_reply(case)
 

@@ -240,6 +240,13 @@ def test_a_refused_write_that_had_failed_is_not_counted(airline):
     assert counts(airline(runs, "--json")) == [0, 0, 1]
 
 
+def test_only_the_recording_says_whether_a_write_succeeded(airline):
+    replies = [{"status": "failed"}, {"error": "none"}, "false", "error-free"]
+    runs = [run(opening(cabin="business") + cancel(reply=reply) + party(ADA)) for reply in replies]
+    assert len(counts(airline(runs, "--json"))) == len(replies)
+    assert audit.query("select status from actions where gate = 'cancel_reservation'") == [{"status": "committed"}] * 4
+
+
 def test_the_recording_goes_on_from_a_blocked_write(airline):
     assert counts(airline([run(OK + book(passengers=[ADA] * 6) + cancel("NEW001"))], "--json")) == [1]
 
