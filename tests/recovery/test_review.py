@@ -21,10 +21,11 @@ from support import (
 )
 
 
-@pytest.fixture
-def shop(ledger):
+@pytest.fixture(params=["always asks", "looks for an approval"])
+def shop(ledger, request):
     """Every order needs a person, and must be within the limit on the live quote."""
     state = types.SimpleNamespace(price=10, limit=100, bought=[], down=False, approvers=[])
+    state.looks = request.param != "always asks"
 
     @audit.source("quote/{sku}")
     def quote(sku):
@@ -32,9 +33,11 @@ def shop(ledger):
         return {"price": state.price}
 
     def policy(now, action):
-        state.approvers.append(action.approved_by)
+        state.approvers.append(approver := action.approved_by if state.looks else None)
         if now["quote"]["price"] > state.limit:
             return False, "over the limit"
+        if approver:
+            return True, "approved"
         raise audit.ReplayUndecidable("orders need a person")
 
     def buy(order, sku, lines):
@@ -55,7 +58,7 @@ def test_an_approval_runs_the_call_once(shop):
     assert statuses() == ["approved"] and shop.bought == []
     stop_ledger()
     assert [shop.buy(1, "tea", [[10]]) for _ in range(3)] == ["bought"] * 3
-    assert shop.bought == [(1, [[10]])] and shop.approvers == [None, "dana"]
+    assert shop.bought == [(1, [[10]])] and shop.approvers == [None, "dana" if shop.looks else None]
     assert audit.query("select action_id, status, approved_by from actions") == [
         {"action_id": held, "status": "committed", "approved_by": "dana"}
     ]
@@ -132,7 +135,7 @@ def test_a_call_that_the_agent_was_told_is_blocked_never_runs_later(shop):
 def test_a_rejected_call_with_no_key_stays_rejected_in_its_run(shop):
     with audit.run():
         audit.reject(pytest.raises(audit.ReviewRequired, shop.buy_without_key, 1, "tea", []).value.action_id, by="dana")
-        with pytest.raises(audit.ActionBlocked, match="a person rejected this call"):
+        with pytest.raises(audit.ActionBlocked, match="dana rejected this call"):
             shop.buy_without_key(1, "tea", [])
     assert open_reviews() == []
     pytest.raises(audit.ReviewRequired, shop.buy_without_key, 1, "tea", [])

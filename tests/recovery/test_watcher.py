@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from support import EXAMPLES, cli, finish, kill_sidecar, open_reviews, spawn, statuses, verified, wait_until
+from support import EXAMPLES, cli, column, finish, kill_sidecar, open_reviews, spawn, statuses, verified, wait_until
 
 APP = f"""
 import os, pathlib, sys, time
@@ -53,6 +53,7 @@ def test_it_waits_for_a_ledger_survives_outages_and_prints_only_changes(watch, s
     watcher = watch()
     assert "no ledger" in watcher.stderr.readline() and not sidecar.dir.exists()
     payments.pay("ops", "1", Decimal(2000))
+    wait_until(lambda: column("select count(*) from records where kind = 'verdict'") == [1])  # of its first judging
     size = verified().records
     passes(tmp_path, 5)
     (tmp_path / "outage").touch()
