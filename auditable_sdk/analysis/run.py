@@ -123,6 +123,8 @@ def _recorded(run_id: str) -> RunReport:
             raise LookupError(f"the ledger in {ledger} has no run called {run_id!r}. `auditable runs` lists them.")
         recorded = RecordedRun(query, run_id)
         report = _report(recorded.trace, "ledger", graph_of(recorded.trace), recorded.findings())
+        for run in list(query("SELECT status FROM runs WHERE run_id = ? AND status IS NOT NULL", [run_id])):
+            report = replace(report, in_progress=run["status"] == "running")
     notes = []
     if recorded.erased:
         notes.append(f"Steps that were erased: {recorded.erased}. Their edges and findings may be missing.")

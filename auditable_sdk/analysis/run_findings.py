@@ -65,7 +65,7 @@ def has_effect(step: Step) -> bool:
 
 
 def brief(text: str | None) -> str:
-    line = " ".join((text or "no reason was recorded")[:1000].split())
+    line = " ".join((text or "no reason is on record")[:1000].split())
     return line if len(line) <= 200 else line[:197] + "..."
 
 

@@ -152,7 +152,7 @@ def begin(tool: Tool, outer: Frame | None, instance: Any, args: Args, kwargs: Kw
     resources: Sequence[tuple[str, Any]] = ()
     try:
         arguments = target.arguments(instance, args, kwargs)
-        captured = capture(target.own(arguments) if target.injectable else arguments, known, True)
+        captured = capture(target.own(arguments), known, True)
         if tool.resources:
             if method := tool.method:
                 arguments = arguments | {method.parameter: method.receiver(instance, args, kwargs)}

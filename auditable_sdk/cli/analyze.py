@@ -14,7 +14,8 @@ from ..analysis.trace import Adapter, TraceError
 from ..capture.durations import seconds
 from ..report import run_text
 from . import output
-from .common import BadInput, existing_ledger
+from .common import BadInput
+from .reading import ledger_to_show
 from .objects import import_object
 from .severities import exit_if_reached, fail_on_option
 
@@ -71,7 +72,7 @@ def analyze(
 
 def _from_ledger(run_id: str) -> RunReport:
     try:
-        existing_ledger()
+        ledger_to_show()
         return analyze_run(run_id)
     except (LookupError, BadInput) as error:
         if os.path.isdir(run_id):

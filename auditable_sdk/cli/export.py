@@ -21,7 +21,8 @@ from ..report.export import files, records
 from ..report.export.cursor import Cursor
 from ..report.export.errors import BadSetting, ExportError, Unreachable
 from . import output
-from .common import BadInput, CheckFailed, existing_ledger, stopped_by_signal
+from .common import BadInput, CheckFailed, stopped_by_signal
+from .reading import ledger_to_show
 
 _POLL = 0.5
 _PAUSES = 0.5, 2.0, 8.0, 30.0  # after each failure in a row
@@ -57,7 +58,7 @@ def export(
     format = format or (by_name if endpoint is None else "otlp")
     if (file and format == "otlp") or (endpoint is not None and format != "otlp"):
         raise BadInput("spans go to an --endpoint, and jsonl or csv to an --output. Give one or the other.")
-    directory = existing_ledger().directory
+    directory = ledger_to_show()
     _check_paths(directory, file, cursor_file)
     if run is not None:
         run = storable(run, [])

@@ -10,11 +10,13 @@ import click
 from auditable_ledger import reader
 
 from ..analysis.blame import blame as trace
-from ..capture.reading import catch_up, query
+from ..capture.reading import query
 from ..capture.resources import storable
 from ..gate.backtest import backtest as retry
+from ..gate.review_queue import standing
 from . import output
 from .common import BadInput, existing_ledger, import_modules, parsed_time
+from .reading import ledger_to_show
 
 
 @click.command()
@@ -31,22 +33,23 @@ def blame(resource: str, since: str | None, until: str | None, inferred: bool, a
     window = {
         name: parsed_time(text, f"--{name}") for name, text in (("since", since), ("until", until)) if text is not None
     }
-    directory = existing_ledger().directory
-    catch_up()
-    with reader.reading(directory) as select:
+    with reader.reading(ledger_to_show()) as select:
         found = trace(select, storable(resource, []), **window, inferred=inferred)
+        sql = (
+            "SELECT action_id, status, approved_until, rejected FROM actions WHERE status = 'approved' OR rejected = 1"
+        )
+        shown = {row["action_id"]: standing(row) for row in select(sql, ())}
     if as_json:
         output.json_rows(map(dataclasses.asdict, found))
         return
     columns = "started_at", "step_id", "run_id", "name", "key", "status", "cost", "how"
-    output.table(
-        ({name: getattr(b, name) for name in columns} for b in found), f"Nothing read {output.text(resource)}."
-    )
+    rows = ({name: getattr(b, name) for name in columns} | {"status": shown.get(b.action_id, b.status)} for b in found)
+    output.table(rows, f"Nothing read {output.text(resource)}.")
     if found:
         actions = [blamed for blamed in found if blamed.action_id]
-        standing = sum(blamed.status == "committed" for blamed in actions)
+        committed = sum(blamed.status == "committed" for blamed in actions)
         runs = len({blamed.run_id for blamed in found})
-        output.echo(f"\nSteps: {len(found)}. Runs: {runs}. Actions: {len(actions)}, of which committed: {standing}.")
+        output.echo(f"\nSteps: {len(found)}. Runs: {runs}. Actions: {len(actions)}, of which committed: {committed}.")
         if not inferred:
             output.echo("Add --inferred for whatever came later in those runs, with no recorded link.")
 

@@ -20,16 +20,17 @@ class Arguments:
     """
 
     def __init__(self, gate: Gate, given: dict[str, Any]) -> None:
-        self._given, method = given, gate.method
+        self._given, self._target, method = given, gate.target, gate.method
         self.instance = given[method.parameter] if method else None
         passed = {name: value for name, value in given.items() if name != method.parameter} if method else given
         values = _values(gate.fields, given)  # first, so that a column which a template loads is recorded too
-        own = clone(gate.target.own(passed), everything=False)
+        kept = gate.target.own(passed)
+        own = clone(kept, everything=False)
         self._ordinary = {name: value for name, value in own.items() if name not in gate.ignore}
         self._named = {f: clone(v, everything=False) for f, v in values.items() if f.parameter not in self._ordinary}
         self.instance_fields = {f: v for f, v in self._named.items() if f.parameter not in passed}
         # Whether anything is left out that might tell two callers apart.
-        self.is_partial = len(self._ordinary) < len(passed) or bool(method and method.parameter in gate.ignore)
+        self.is_partial = bool(gate.ignore) or _count(kept) < _count(passed)
 
         self.compared = self._ordinary | {field.text: value for field, value in self._named.items()}
         if method and method.parameter not in gate.ignore and (name := self.class_name) != method.owner:
@@ -61,11 +62,17 @@ class Arguments:
 
     def changed(self) -> str | None:
         """The name of an argument that is no longer as it was captured, if there is one."""
+        own = self._target.own(self._given)
         for name, then in self._ordinary.items():
-            if _differs(self._given[name], then):
+            if _differs(own.get(name), then):
                 return str(name)
         now = _values(self._named, self._given)
         return next((f.text for f, then in self._named.items() if f not in now or _differs(now[f], then)), None)
+
+
+def _count(arguments: dict[str, Any]) -> int:
+    """Counting what is inside `*args` and `**kwargs`."""
+    return sum(1 + (len(value) if type(value) in (tuple, dict) else 0) for value in arguments.values())
 
 
 def _values(fields: Iterable[Field], given: dict[str, Any]) -> dict[Field, Any]:

@@ -85,6 +85,8 @@ def test_a_sweep_in_another_process_reverses_it_for_the_right_tenant(shop, sidec
     shop.provider.charges["globex", "ch_1"]["disputed"] = True
     assert "compensated" in cli("sweep", "refunds", cwd=EXAMPLES)
     assert shop.refunded() == [("acme", 5000)] and statuses() == ["committed", "compensated"]
+    for _, db, _ in desks:
+        db.expire_all()
     assert [ticket.status for _, _, ticket in desks] == ["pending", "cancelled"]
     assert verified().gaps == [] and b"sk_test" not in all_bytes(sidecar.dir)
 

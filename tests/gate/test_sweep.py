@@ -23,7 +23,7 @@ def test_a_payment_that_goes_stale_is_reversed_by_another_process(sidecar, payme
     (result,) = audit.sweep()
     assert (result.verdict, result.status) == REVERSED and "remaining was 3000.00, is 1200.00" in result.reason
     assert (funds.refunded(), funds.left(), audit.sweep()) == (["1"], 1200, [])
-    assert column("select kind from records where kind <> 'run' order by seq")[-4:] == [
+    assert column("select kind from records where kind <> 'run_end' order by seq")[-4:] == [
         "action",
         "outcome",
         "compensation",
