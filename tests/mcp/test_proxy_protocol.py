@@ -183,6 +183,14 @@ def test_an_error_that_asks_for_a_retry_arrives_whole_and_the_retry_runs(ledger,
     assert statuses() == [recorded, "committed"] and open_reviews() == []
 
 
+def test_such_an_error_from_reconcile_comes_with_the_doubt(ledger):
+    with proxied(RECONCILED) as wire:
+        script(receipt={"error": error(-32042)})
+        wire.pay(how="failing")
+        again = wire.pay(how="failing")
+    assert "may have run" in text(again) and again["_meta"]["auditable/error"] == error(-32042)
+
+
 def test_such_an_error_in_listing_the_tools_reaches_the_client_too(ledger):
     with proxied(COVERS) as wire:
         script(**{"tools/list": {"error": error(-32022)}})

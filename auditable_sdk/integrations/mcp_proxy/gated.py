@@ -91,8 +91,11 @@ class GatedCall:
                 answer = self._repeat(result)
         except (ActionRefused, ActionInDoubt) as error:
             answer = refusal_result(error)
-            if isinstance(error, ActionRefused) and isinstance(error.__cause__, RetryRequired):  # a source's
-                retry = encoded({"id": self._latest.id, "error": error.__cause__.error})
+            if isinstance(cause := error.__cause__, RetryRequired):
+                if isinstance(error, ActionRefused):  # a source's
+                    retry = encoded({"id": self._latest.id, "error": cause.error})
+                else:  # reconcile's. The model must still hear of the doubt
+                    answer["_meta"][ERROR] = cause.error
         except AlreadyDone as error:
             answer = self._unless_checked(already_ran_result(error))
         except NothingHappened as error:
