@@ -1,3 +1,4 @@
+import contextlib
 from decimal import Decimal
 
 import pytest
@@ -134,5 +135,24 @@ def test_a_key_that_a_shadow_repeat_inherits_survives(ledger, erased, settled_fi
     erase(run=erased, force=True)
     if not settled_first:
         audit.resolve(first, happened=False, by="dana")
-    audit.gate(name="send", policy=allow, key="k/{name}")(send)("Zelda")
+    with pytest.raises(audit.AlreadyDone) if erased == "repeat" else contextlib.nullcontext():
+        audit.gate(name="send", policy=allow, key="k/{name}")(send)("Zelda")
     assert len(calls) == 2 and verified()
+
+
+def test_an_effect_that_its_source_does_not_show_yet_is_erased_only_once_it_has_settled(ledger):
+    audit.source("till")(lambda: 100)
+
+    @audit.gate(
+        policy=allow, reads={"till": "till"}, writes=["till"], rewind=lambda state, _: {"till": state["till"] + 5}
+    )
+    def take():
+        return "taken"
+
+    with audit.run("r"):
+        take()
+    pytest.raises(evidence.NeedsForce, evidence.erase, run="r", by="privacy").match("not yet shown")
+    assert column("select count(*) from in_flight") == [1]
+    ledger.clock.advance("61s", monotonic=True)
+    assert evidence.erase(run="r", by="privacy").actions == 1
+    assert column("select count(*) from in_flight") == [0] and verified().erased

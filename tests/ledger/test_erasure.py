@@ -102,7 +102,8 @@ def test_no_byte_is_left_the_chain_verifies_and_the_key_stays_spent(sidecar, sho
     assert traces("Zelda") == 0 and salts and not any(map(traces, salts)) and traces("Yusuf")
     assert (report["actions"], verified().erased) == (1, report["payloads"]) and run_json("show", "two") == others
     assert run_json("show", report["seq"])["body"]["facts"]["by"] == "privacy"
-    assert shop.refund("Zelda", 5) == "[erased]" and shop.paid == ["Zelda", "Yusuf"]
+    pytest.raises(audit.AlreadyDone, shop.refund, "Zelda", 5)
+    assert shop.paid == ["Zelda", "Yusuf"]
     pytest.raises(audit.KeyConflict, shop.refund, "Zelda", 6)
     kill_sidecar()  # the next one reads this process's blanked spool file from its start
     echo("after")
@@ -351,7 +352,7 @@ def test_any_mix_of_work_and_erasure_verifies_and_pays_once(moves):
         shop = make_shop()
         shop.serve("Zelda", "a")
         for move, name, run_id in moves:
-            with contextlib.suppress(audit.ActionRefused, LookupError):
+            with contextlib.suppress(audit.ActionRefused, audit.AlreadyDone, LookupError):
                 if move == "serve":
                     shop.serve(name, run_id)
                 elif move == "read":

@@ -59,6 +59,9 @@ _OLD = """UPDATE parts SET chosen = 1 WHERE NOT chosen AND at < :before AND kind
 _ERASED_ACTIONS = "(SELECT action FROM parts WHERE chosen AND action IS NOT NULL)"
 _OPEN = f"""({WAITING} OR status = 'pending_review' OR status IN ('committed', 'compensated') AND watch_until > :now
     OR action_id IN (SELECT action_id FROM reviews WHERE decision IS NULL))"""
+# Erased, it would no longer keep its resources from the next gate.
+_LAGGING = """action_id IN (SELECT action_id FROM in_flight JOIN payloads USING (seq)
+    WHERE (julianday(:now) - julianday(changed_at)) * 86400 < json_extract(detail, '$.settle'))"""
 
 
 @contextlib.contextmanager
@@ -145,8 +148,8 @@ class Selection:
 
     def unsettled(self) -> list[Unsettled]:
         sql = f"""SELECT 'action ' || action_id, iif(status IN ('committed', 'compensated'),
-                iif(watch_until > :now, 'watched', 'in review'), status)
-            FROM actions WHERE action_id IN {_ERASED_ACTIONS} AND {_OPEN} ORDER BY seq"""
+                iif(watch_until > :now, 'watched', iif({_OPEN}, 'in review', 'not yet shown by its source')), status)
+            FROM actions WHERE action_id IN {_ERASED_ACTIONS} AND ({_OPEN} OR {_LAGGING}) ORDER BY seq"""
         return [*(Unsettled(*row) for row in self._db.execute(sql, self._now)), *self._in_force]
 
     def partly_erased_runs(self) -> list[str]:
