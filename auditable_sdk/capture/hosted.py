@@ -112,6 +112,10 @@ class Hosted:
     def taken_over(self) -> bool:
         return self._seat == []
 
+    @property
+    def has_calls_inside(self) -> bool:
+        return self.taken_over or self._frame is not None
+
     def _frame_at(self, step: str | None, seat: list[tuple[str, str]] | None = None) -> Frame:
         outer, secrets = self.outer, tuple(self._known())
         return Frame(outer.run, self.agent, step, outer.scope, secrets, outer.silent, self.learned, self.call, seat)

@@ -336,3 +336,17 @@ def test_a_tools_own_cache_function_still_counts(desk):
     fresh.cache_function = lambda arguments, result: False
     crew(agent(READ, READ, tools=[fresh], native=True), cache=True).kickoff()
     assert desk.reads == 2
+
+
+def test_a_repeat_with_an_incomplete_result_tells_the_model_that_it_has_run(native):
+    @audit.gate(policy=lambda state, action: (True, "fine"), key="card/{to}")
+    def issue(to: str) -> dict:
+        """Issue a card."""
+        return {"id": 7, "password": "hunter2-hunter2"}
+
+    issue("ada")
+    clerk = agent(("issue", {"to": "ada"}), tools=[issue], native=native, tool_failure_policy="raise")
+    assert crew(clerk, cache=True).kickoff().raw == "done"
+    (text,) = told(clerk)
+    assert "already run" in text and "Do not make it again" in text and "hunter2" not in text
+    assert steps() == [("issue", "ok"), ("issue", "repeated")] and statuses() == ["committed"]

@@ -109,7 +109,7 @@ def test_a_model_call_is_a_decision_with_its_name_tokens_and_basis(config):
     assert (step("FakeListLLM")["kind"], step("FakeListLLM")["result"]["content"]) == ("decision", "plain")
 
 
-def decorated_tools(decorate):
+def decorated_tools(decorator):
     def look(id: int) -> dict:
         """Look."""
         return {"id": id}
@@ -122,17 +122,19 @@ def decorated_tools(decorate):
         name: str = "named"
         description: str = "Look."
 
-        @decorate
+        @decorator(["self"])
         def _run(self, id: int) -> dict:
             return {"id": id}
 
-    return [tool("named")(decorate(look)), tool("named")(decorate(later)), Subclassed()]
+    return [tool("named")(decorator([])(look)), tool("named")(decorator([])(later)), Subclassed()]
 
 
 @pytest.mark.parametrize("which", range(3), ids=["sync", "async", "subclass"])
-@pytest.mark.parametrize("decorate", [audit.tool, audit.gate(policy=allow)], ids=["tool", "gate"])
-def test_a_decorated_tool_that_two_handlers_see_is_one_step(config, decorate, which):
-    made = decorated_tools(decorate)[which]
+@pytest.mark.parametrize(
+    "decorator", [lambda _: audit.tool, lambda ignore: audit.gate(policy=allow, ignore=ignore)], ids=["tool", "gate"]
+)
+def test_a_decorated_tool_that_two_handlers_see_is_one_step(config, decorator, which):
+    made = decorated_tools(decorator)[which]
     config["callbacks"].append(AuditHandler({"named": {"reads": ["order/{id}"]}}))
     chain = (RunnablePassthrough() | made).with_config(run_name="chain")
     assert asyncio.run(chain.ainvoke({"id": 3}, config)) == {"id": 3}

@@ -123,7 +123,7 @@ def test_an_approval_reaches_only_its_own_call(host, desk, order):
         state = agent.invoke(Command(resume={pauses[both[index]].id: True}), THREAD)
     assert desk.paid == ["new b"]
     assert tool_results(state) == [
-        ("error", "desk was not run: a person rejected this call."),
+        ("error", "desk was not run: finance rejected this call."),
         ("success", "paid new b"),
     ]
 
@@ -351,3 +351,54 @@ def test_a_tool_node_begins_no_call_after_one_has_crashed(desk):
     with pytest.raises(ZeroDivisionError):
         graph.invoke(HELLO, {"max_concurrency": 1})
     assert desk.paid == [] and "pay" in graph.nodes["tools"].bound.tools_by_name
+
+
+def issuing(issued):
+    @audit.gate(policy=allow, key="card/{to}")
+    def issue(to: str) -> dict:
+        """Issues a card."""
+        issued.append(to)
+        return {"id": 7, "password": "hunter2-hunter2"}
+
+    return issue
+
+
+@both_ways
+def test_a_repeat_with_an_incomplete_result_tells_the_model_that_it_has_run(host, invoke):
+    turns = call("issue", "1", to="ada"), call("issue", "2", to="ada")
+    state = invoke(host(model(*turns), [issuing(issued := [])]), HELLO)
+    status, text = tool_results(state)[1]
+    assert status == "success" and "already run" in text and "Do not make it again" in text
+    assert '"id":7' in text and "hunter2" not in text
+    assert issued == ["ada"] and column("select status from runs") == ["ok"]
+    assert column("select status from steps where name = 'issue' order by seq") == ["ok", "repeated"]
+
+
+def test_such_a_repeat_inside_another_gate_is_that_gates_doubt(host):
+    (issue := issuing([]))("ada")
+
+    @audit.gate(policy=allow)
+    def onboard(to: str) -> dict:
+        """Onboards."""
+        return issue(to)
+
+    with pytest.raises(audit.ActionInDoubt, match="onboard may have run"):
+        host(model(call("onboard", to="ada")), [onboard]).invoke(HELLO)
+
+
+@both_ways
+def test_a_node_that_handles_errors_does_not_invite_the_model_to_repeat_a_call_in_doubt(invoke):
+    @audit.gate(policy=allow, key="wire/{to}")
+    def wire(to: str) -> str:
+        """Wires."""
+        raise TimeoutError("no answer")
+
+    @audit.tool
+    def look() -> str:
+        """Looks."""
+        raise TimeoutError("no answer")
+
+    turns = call("wire", "1", to="x"), call("wire", "2", to="x"), call("look")
+    *doubts, plain = tool_results(invoke(HOSTS["graph that handles errors"](model(*turns), [wire, look]), HELLO))
+    assert [("may have run" in text, "Do not try it another way" in text) for _, text in doubts] == [(True, True)] * 2
+    assert "no answer" in doubts[0][1] and "may have run" not in plain[1]

@@ -10,42 +10,18 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from auditable_ledger import clock, reader
+from auditable_ledger import clock
 from auditable_ledger.errors import LedgerError
 from auditable_ledger.record import ABSENT, Body, Detail, Entry, Grade, Touch, Value, decode_detail
 
-from ...capture import settings
 from ...capture.codec import capture
 from ...capture.context import RUN_SCOPE
 from ...capture.hosted import Hosted
 from ...capture.recording import observe
+from ..recorded_calls import current_rows, recorded_inside
 from .identity import Beside
 
-_INSIDE = """WITH RECURSIVE later AS MATERIALIZED (
-    SELECT step_id, parent_id FROM step_rows WHERE run_id = :run AND started_at >= :since
-), inside (step_id) AS (
-    SELECT step_id FROM step_rows WHERE step_id = :step
-    UNION SELECT later.step_id FROM later JOIN inside ON later.parent_id = inside.step_id
-)
-SELECT s.step_id, s.action_id, a.status, t.resource, t.grade, t.at, p.result, p.detail
-FROM inside JOIN step_rows AS s USING (step_id)
-LEFT JOIN actions AS a ON a.action_id = s.action_id
-LEFT JOIN touches AS t ON t.step_id = s.step_id AND t.mode = 'read' AND t.scope = :scope
-LEFT JOIN payloads AS p ON p.seq = t.seq AND t.grade = 'observed' ORDER BY s.seq, t.resource, t.at"""
-
-
 _NEWER = "SELECT 1 FROM touches WHERE run_id = ? AND resource = ? AND grade = ? AND at > ? AND scope = ? LIMIT 1"
-
-
-def _rows(sql: str, params: Any) -> list[dict[str, Any]]:
-    client = settings.client()
-    client.flush()
-    return list(reader.rows(client.directory, sql, params))
-
-
-def recorded_inside(step: Hosted) -> list[dict[str, Any]]:
-    """The step and those inside it, each with its action and its reads. Raises if the ledger cannot say."""
-    return _rows(_INSIDE, {"run": step.outer.run, "since": step.started_at, "step": step.id, "scope": RUN_SCOPE})
 
 
 class Read(NamedTuple):
@@ -66,7 +42,9 @@ class Origin(NamedTuple):
     def is_superseded_in(self, run: str) -> bool:
         """A gate's snapshot is its run's newest read, so the model must not be shown an older one after it."""
         try:
-            return any(_rows(_NEWER, (run, read.resource, read.grade, read.at, RUN_SCOPE)) for read in self.reads)
+            return any(
+                current_rows(_NEWER, (run, read.resource, read.grade, read.at, RUN_SCOPE)) for read in self.reads
+            )
         except LedgerError:
             return True
 

@@ -1,6 +1,5 @@
 """One request of a model for a tool. CrewAI may execute it once, six times, or not at all."""
 
-import contextlib
 import inspect
 import logging
 from typing import Any
@@ -14,10 +13,11 @@ from ...capture.host_calls import HostCall
 from ...capture.hosted import Hosted
 from ...capture.recording import Tool
 from ...capture.wrapping import Target, Wrapper, declaration_of
-from ...gate.errors import ActionInDoubt, ActionRefused
+from ...gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
+from ..recorded_calls import left_in_doubt
 from ..refusals import explain
 from .agents import AgentRun
-from .cache import Slot, recorded_inside
+from .cache import Slot
 from .places import Place
 from .repeats import Retryable
 
@@ -77,22 +77,19 @@ class ToolCall(Place):
         else:
             self.end(None, result)
 
-    def raised(self, error: BaseException, *, is_last_try: bool) -> ToolFailure | None:
+    def raised(self, error: BaseException, *, is_last_try: bool) -> ToolFailure | str | None:
         """What to tell the model, where it is not for CrewAI to retry or to word."""
         self.failed = True
         error = _refusal_in(error) or error
         self.end(error, status="refused" if isinstance(error, ActionRefused) else None)
         if not isinstance(error, ActionRefused | ActionInDoubt):
-            if not (is_last_try and isinstance(error, Exception) and (action_id := self._left_in_doubt())):
-                return None
+            is_final = isinstance(error, AlreadyDone) or (is_last_try and isinstance(error, Exception))
+            if not (is_final and (action_id := left_in_doubt(self.step))):
+                self.failed = not isinstance(error, AlreadyDone)
+                return explain(error) if isinstance(error, AlreadyDone) else None
             error = ActionInDoubt(f"it raised {type(error).__name__}: {error}", gate=self.name, action_id=action_id)
         self.refused = True
         return ToolFailure(message=explain(error), details={"error": type(error).__name__, "action": error.action_id})
-
-    def _left_in_doubt(self) -> str | None:
-        with contextlib.suppress(LedgerError):
-            return next((row["action_id"] for row in recorded_inside(self.step) if row["status"] == "in_doubt"), None)
-        return None
 
     def may_be_cached(self, result: Any) -> bool:
         if (slot := self._slot()) is None or hasattr(self._decorator, "policy"):
@@ -130,10 +127,10 @@ class ToolCall(Place):
         self.agent_run.has_result(self.step.id)
 
 
-def _refusal_in(error: BaseException) -> ActionRefused | ActionInDoubt | None:
+def _refusal_in(error: BaseException) -> ActionRefused | ActionInDoubt | AlreadyDone | None:
     """What a task group's error comes to, if it holds only gates' answers. A doubt outweighs a refusal."""
     if not isinstance(error, BaseExceptionGroup):
-        return error if isinstance(error, ActionRefused | ActionInDoubt) else None
+        return error if isinstance(error, ActionRefused | ActionInDoubt | AlreadyDone) else None
     found = [_refusal_in(inner) for inner in error.exceptions]
     return (
         max(found, key=lambda inner: isinstance(getattr(inner, "doubt", None) or inner, ActionInDoubt))

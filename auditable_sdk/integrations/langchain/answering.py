@@ -13,7 +13,8 @@ from ...capture.entries import RunEntry, note_graph
 from ...capture.hosted import innermost
 from ...capture.pauses import steering_status
 from ...capture.resources import storable
-from ...gate.errors import ActionRefused, ReviewRequired
+from ...gate.errors import ActionInDoubt, ActionRefused, AlreadyDone, ReviewRequired
+from ..recorded_calls import left_in_doubt
 from ..refusals import explain
 from .handler import AuditHandler, attached, to_attach
 from .holds import checkpointer_of, pause_for
@@ -70,6 +71,8 @@ class Answer:
                 return self._checked(execute(self._request))
         except ActionRefused as refusal:
             return self._refused(refusal)
+        except AlreadyDone as done:
+            return self._repeated(done)
 
     async def awaited_from(self, execute: Callable[[ToolCallRequest], Awaitable[Any]]) -> Any:
         try:
@@ -77,12 +80,30 @@ class Answer:
                 return self._checked(await execute(self._request))
         except ActionRefused as refusal:
             return self._refused(refusal)
+        except AlreadyDone as done:
+            return self._repeated(done)
 
     def _checked(self, result: Any) -> Any:
-        """`handle_tool_errors`, or other middleware, may have made a message of the refusal before it reached us."""
-        if isinstance(self._seen.error, ActionRefused) and isinstance(result, ToolMessage) and result.status == "error":
-            raise self._seen.error
-        return result
+        """`handle_tool_errors`, or other middleware, may have made a message of the error before it reached us."""
+        if not (isinstance(result, ToolMessage) and result.status == "error"):
+            return result
+        if isinstance(error := self._seen.error, ActionRefused | AlreadyDone):
+            raise error
+        # Such a message asks the model to try again.
+        doubt = error if isinstance(error, ActionInDoubt) else self._doubt(error or result.text)
+        return result.model_copy(update={"content": explain(doubt)}) if doubt else result
+
+    def _doubt(self, error: BaseException | str) -> ActionInDoubt | None:
+        if not (action_id := self._seen.step and left_in_doubt(self._seen.step)):
+            return None
+        cause = f"it reported {error}" if isinstance(error, str) else f"it raised {type(error).__name__}: {error}"
+        return ActionInDoubt(cause, gate=self._request.tool_call["name"], action_id=action_id)
+
+    def _repeated(self, done: AlreadyDone) -> ToolMessage:
+        if doubt := self._doubt(done):  # it passed out of another gated function
+            raise doubt from done
+        call = self._request.tool_call
+        return ToolMessage(explain(done), name=call["name"], tool_call_id=call["id"])
 
     def _refused(self, refusal: ActionRefused) -> ToolMessage:
         if refusal.doubt:

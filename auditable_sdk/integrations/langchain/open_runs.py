@@ -27,6 +27,7 @@ class ToolRequest:
     is_checkpointed: bool
     # What the tool raised, which the node may turn into a message before we see it.
     error: BaseException | None = None
+    step: Hosted | None = None
 
 
 @dataclass
