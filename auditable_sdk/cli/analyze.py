@@ -15,8 +15,8 @@ from ..capture.durations import seconds
 from ..report import run_text
 from . import output
 from .common import BadInput
-from .reading import ledger_to_show
 from .objects import import_object
+from .reading import ledger_to_show
 from .severities import exit_if_reached, fail_on_option
 
 _FILE_ENDINGS = ".json", ".jsonl", ".ndjson", ".gz"
