@@ -66,10 +66,11 @@ def test_a_lease_outlasts_a_killed_sidecar_and_its_holder_stays_alive(payments, 
     assert statuses() == ["committed"]
 
 
-def test_a_dead_holder_frees_its_leases_and_leaves_doubt(payments, funds, new_host):
+def test_a_dead_holder_frees_its_leases_and_the_next_gate_settles_its_doubt(payments, funds, new_host):
     paused_at(new_host(), "gate.after_effect").kill()
     assert payments.pay("ops", "2", Decimal(10))
-    assert statuses() == ["in_doubt", "committed"]
+    assert statuses() == ["committed", "committed"]
+    assert column("select status from steps where name = 'pay' order by seq") == ["interrupted", "ok"]
     assert payments.pay("ops", "1", Decimal(2000)) == {"transfer": 2}
     assert funds.paid() == ["1", "2"]
 
@@ -146,7 +147,7 @@ def test_an_unreachable_hosts_leases_stay_while_its_action_is_in_doubt(ledger, p
     pytest.raises(audit.ResourceBusy, use)
     listed = {member["host"]: member for member in cli_json("ledger", "hosts")}[other.id]
     assert (listed["connected"], listed["leases"], funds.paid()) == (False, 1, [])
-    ledger.clock.advance("61s")
+    ledger.clock.advance("61s", monotonic=True)
     assert payments.pay("ops", "1", Decimal(2000))
     assert (funds.paid(), statuses()) == (["1"], ["failed", "committed"])
 
@@ -186,7 +187,7 @@ def test_an_intent_whose_answer_was_lost_is_not_acted_on_once_settled_elsewhere(
     payer.stdout.readline()
     other.vanish()
     pytest.raises(audit.ActionInDoubt, payments.pay, "ops", "1", Decimal(2000))
-    ledger.clock.advance("61s")
+    ledger.clock.advance("61s", monotonic=True)
     payments.pay("ops", "1", Decimal(2000))
     other.link.is_up = True
     assert "another took its action to be in doubt" in resumed(payer)

@@ -12,7 +12,6 @@ import auditable_sdk as audit
 from auditable_ledger.checkpoint import Signer, VerifierKey
 from auditable_ledger.custody import read_key
 from auditable_ledger.errors import VerificationError
-from auditable_ledger.keys import DigestKey
 from auditable_ledger.lineage import Lineage, endorsement_of
 from auditable_ledger.record import StoredBody
 from auditable_sdk.testing import throwaway_ledger
@@ -122,7 +121,7 @@ def test_a_key_put_in_a_new_directory_is_used(ledger, client_first):
         [program("openssl"), "genpkey", "-algorithm", "ed25519", "-out", ledger.dir / "signing.key"], check=True
     )
     if client_first:  # as when a resource's name holds a secret
-        DigestKey.of(client().directory, create=True)
+        client().digest_key()
     assert act() == "done" and signs(ledger.dir / "signing.key") and verified().gaps == []
 
 
