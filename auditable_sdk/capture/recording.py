@@ -15,6 +15,7 @@ from auditable_ledger.spool import UNTAGGED, gap, run_tag
 from . import settings
 from .codec import capture, describe
 from .context import Frame
+from .fingerprint import fingerprint
 from .instances import Method
 from .pauses import steering_status
 from .redaction import merged
@@ -27,8 +28,8 @@ log = logging.getLogger("auditable")
 _NOTHING = object()
 _UNCAPTURED = Value(ABSENT)
 OUTSIDE = Frame("")  # a call made outside any run is a run of its own
-# While a policy runs: the resources that it reads for itself, which its gate must lease too.
-policy_reads: ContextVar[list[str] | None] = ContextVar("auditable_policy_reads", default=None)
+# While a policy runs: the resources that it reads for itself, which its gate must lease too, with their digests.
+policy_reads: ContextVar[dict[str, str] | None] = ContextVar("auditable_policy_reads", default=None)
 
 
 def status_after(error: BaseException | None) -> str:
@@ -83,7 +84,7 @@ class Tool:
                 report_loss(error)
                 break
         if (noted := policy_reads.get()) is not None:
-            noted += [resource for resource, mode in found if mode == "read"]
+            noted |= {resource: "" for resource, mode in found if mode == "read"}
         return found
 
 
@@ -112,6 +113,8 @@ class Call(Struct, eq=False):
             outer, frame, args, now = self.outer, self.frame, self.args, clock.now()
             if returned is not _NOTHING:
                 result = capture(returned, self.secrets() if frame.learned else self.known)
+                if self.tool.is_source and (noted := policy_reads.get()) is not None:
+                    noted |= {resource: fingerprint(returned, contents=True) for resource, _ in self.resources}
             status, detail, tag = "ok", None, UNTAGGED
             if self.resources or error is not None or args.marks or result.marks:
                 detail, status = self._detail(result, error, now), status_after(error)

@@ -11,7 +11,7 @@ import re
 import sqlite3
 import string
 from collections import deque
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Mapping, Set, Sized
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -178,9 +178,9 @@ class Template:
         return texts
 
     def blank(self, arguments: Mapping[str, Any]) -> Field | None:
-        """A placeholder whose value is None, or has nothing to see in it."""
+        """A placeholder whose value is missing, or has nothing to see in it."""
         values = zip(self.fields, self.values(arguments), strict=True)
-        return next((field for field, value in values if value is None or not fold(field.spelled(value))), None)
+        return next((field for field, value in values if _is_missing(value) or not fold(field.spelled(value))), None)
 
     def identity(self, arguments: Mapping[str, Any]) -> str:
         """The true name with equal numbers spelled alike, so that a retry with 2083.2 finds the key of 2083.20."""
@@ -209,6 +209,16 @@ class Template:
             elif known or texts[index] not in name:  # escaping could hide a secret's shape
                 texts[index] = redactor.scrub(texts[index], known, pseudonym)
         return name, storable(self._joined(texts), [])
+
+
+def _is_missing(value: Any) -> bool:
+    """None, an empty container, or what a spreadsheet's blank cell becomes: NaN, NaT or NA."""
+    try:
+        return value is None or bool(value != value) or (isinstance(value, Sized) and len(value) == 0)
+    except (TypeError, ArithmeticError):  # NA is neither equal to itself nor unequal
+        return True
+    except ValueError:  # an array
+        return False
 
 
 def _is_storable(texts: list[str], redactor: Redactor) -> bool:

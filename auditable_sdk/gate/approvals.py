@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Any
 
+import msgspec
 from msgspec import Raw
 
 from auditable_ledger.names import fold
@@ -18,11 +19,11 @@ from ..capture.codec import capture
 from ..capture.fingerprint import fingerprint
 from ..capture.resources import Field, Unfillable
 from .action import State
-from .changes import MISSING, as_number, describe_changes, differences, plain
+from .changes import MISSING, as_number, describe_changes, differences, plain, value_at
 from .recorded import Moment, Recorded
-from .verdicts import Opinion
+from .verdicts import Answer, Opinion
 
-_NUMBER = re.compile(r"(-?\d+(?:,\d{3})*(?:\.\d+)?)")
+_NUMBER = re.compile(r"(?<!\w)(-?\d+(?:,\d{3})*(?:\.\d+)?)")
 
 
 def bound(reads: Mapping[str, str], writes: Collection[str]) -> dict[str, str]:
@@ -52,24 +53,54 @@ def changed_columns(approved: Recorded, compared: dict[str, Any], known: list[st
     )
 
 
+def rows_digest(args: Value, compared: dict[str, Any], consulted: Mapping[str, str]) -> str | None:
+    """Of the rows' columns that `args` shows, before redaction, and of what the policy read for itself."""
+    shown, columns = msgspec.json.decode(args.json), {}
+    for path, tag, *_ in args.marks:
+        if tag == "row" and path[0] in compared:
+            for name in value_at(shown, tuple(path)):
+                with contextlib.suppress(Unfillable):
+                    columns[(*path, name)] = Field("", path[0], (*path[1:], name)).value(compared)
+    return fingerprint((columns, dict(consulted))) if columns or consulted else None
+
+
+def is_another_question(approved: Recorded, unapproved: Opinion) -> bool:
+    """Whether a policy that accepts any approval would ask something else without one, numbers aside."""
+    if unapproved.answer is not Answer.UNDECIDABLE:
+        return False
+    detail = approved.detail
+    return (
+        f"; {_NUMBER.sub('', unapproved.reason)}; "
+        not in f"; {_NUMBER.sub('', detail.question or detail.reason or '')}; "
+    )
+
+
 def still_open(approved: Recorded, opinion: Opinion, now: Moment) -> str | None:
     """Why the approval does not answer what the policy asks now, or None if it does."""
-    if opinion.asked_despite_approval:
+    if opinion.saw_approval:
         return "the policy saw the approval, and still asks"
     detail, then = approved.detail, approved.moments["before"]
-    moved = {
-        (old, new)
+    moves = [
+        (alias, as_number(was), as_number(value))
         for alias in then.keys() & now.keys()
         for _, was, value in differences(plain(then[alias]), plain(now[alias]))
-        if (old := as_number(was)) is not None and (new := as_number(value)) is not None
-    }
+    ]
+    numbers = {(old, new) for _, old, new in moves if old is not None and new is not None}
     was_shown = f"; {opinion.reason}; " in f"; {detail.question or detail.reason}; "
-    if not (was_shown or _same_but_for(detail.question or "", opinion.reason, moved)):
+    if not (was_shown or _same_but_for(detail.question or "", opinion.reason, numbers)):
         return "that is not the question that was answered"
-    # A policy that asks before it looks at the budget would never look, so a fall below the amount goes to a person.
-    amounts = [detail.cost] if detail.cost is not None else dict.values(approved.args)
-    if any(new < amount <= old for amount in map(as_number, amounts) if amount for old, new in moved):
-        return describe_changes(approved.reads, then, now)
+    # A policy that asks before it checks the budget never gets to check it. So a fall below the amount goes to a
+    # person, and where it did not even look, so does any change but a fall that still covers the amount.
+    given = [detail.cost] if detail.cost is not None else dict.values(approved.args)
+    amounts = [amount for amount in map(as_number, given) if amount]
+    written = then.keys() - bound(approved.reads, approved.writes).keys()
+    for alias, old, new in moves:
+        if old is not None and new is not None and new < old:
+            is_unjudged = any(new < amount <= old for amount in amounts)
+        else:
+            is_unjudged = alias in written and alias not in opinion.saw
+        if is_unjudged:
+            return describe_changes(approved.reads, then, now)
     return None
 
 

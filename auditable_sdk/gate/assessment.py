@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from msgspec import Raw
+
 from auditable_ledger import clock, protocol
+from auditable_ledger.names import fold
 from auditable_ledger.protocol import Namesake, StoredAction
+from auditable_ledger.record import Value
 
 from ..capture import settings
 from ..capture.codec import describe
@@ -34,6 +38,7 @@ class Assessment:
     question: str | None = None
     # The resources that the policy read for itself.
     consulted: tuple[str, ...] = ()
+    shown_digest: str | None = None
 
 
 class _CannotRead(Exception):
@@ -54,18 +59,46 @@ async def assess(runner: Runner, attempt: Attempt, held: StoredAction | None) ->
         expired = f"the approval by {approved.approved_by} has expired"
         if lapse := await _lapse(runner, attempt, Recorded(approved), live) if by else expired:
             action = replace(action, approved_by=None)
-    consulted: list[str] = []
-    token = policy_reads.set(consulted)
-    try:
-        opinion = await ask(runner, attempt.gate.policy, live, action, attempt.known)
-    finally:
-        if policy_reads.get() is consulted:  # the collector closes an abandoned coroutine in another context
-            policy_reads.reset(token)
+    opinion, consulted = await _ask(runner, attempt, action)
+    unapproved, also = opinion, consulted
+    if approved and action.approved_by:
+        recorded, bare = Recorded(approved), replace(action, approved_by=None)
+        if opinion.saw_approval:
+            unapproved, also = await _ask(runner, attempt, bare)
+        shown = (
+            Value(Raw(approved.intent.args or "{}"), recorded.detail.args_marks) if approved.intent else attempt.args
+        )
+        if recorded.detail.shown_digest not in (None, await _shown_digest(runner, attempt, shown, also)):
+            lapse = f"a row, or what the policy read for itself, is no longer what {by} approved"
+        elif opinion.answer is Answer.HOLDS and approvals.is_another_question(recorded, unapproved):
+            lapse = f"{by} approved it, but that is not the question that was answered"
+        if lapse:
+            action, opinion = bare, unapproved
     found = await _weigh(runner, attempt, action, opinion, held)
     found.reason = attempt.text(joined(found.reason, lapse if found.verdict is Verdict.HUMAN_REVIEW else ""))
     found.question = attempt.text(opinion.reason) if opinion.answer is Answer.UNDECIDABLE else None
-    found.consulted = tuple(consulted)
+    found.consulted = (*consulted, *also)
+    if found.verdict is Verdict.HUMAN_REVIEW:
+        attempt.capture_again()  # the policy may have loaded columns, which the reviewer should see
+        found.shown_digest = await _shown_digest(runner, attempt, attempt.args, also)
     return found
+
+
+async def _ask(runner: Runner, attempt: Attempt, action: Action) -> tuple[Opinion, dict[str, str]]:
+    consulted: dict[str, str] = {}
+    token = policy_reads.set(consulted)
+    try:
+        return await ask(runner, attempt.gate.policy, action.before, action, attempt.known), consulted
+    finally:
+        if policy_reads.get() is consulted:  # the collector closes an abandoned coroutine in another context
+            policy_reads.reset(token)
+
+
+async def _shown_digest(runner: Runner, attempt: Attempt, args: Value, consulted: dict[str, str]) -> str | None:
+    declared = {*map(fold, (*attempt.reads.values(), *attempt.writes))}
+    others = {resource: digest for resource, digest in consulted.items() if fold(resource) not in declared}
+    digest = approvals.rows_digest(args, attempt.given.compared, others)
+    return digest and await runner.blocking(settings.client().ask, protocol.Keyed(digest), str)
 
 
 async def _read(runner: Runner, attempt: Attempt) -> State:

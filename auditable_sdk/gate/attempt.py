@@ -90,6 +90,10 @@ class Attempt:
             self._known = merged(self._known, self._learned)
         return self._known
 
+    def capture_again(self) -> None:
+        if any(tag == "row" for _, tag, *_ in self.args.marks):
+            self.args = capture(self.given.recorded, self.known, arguments=True)
+
     def _fill(self) -> None:
         gate, arguments, known = self.gate, self.arguments, self.known
         reads = {alias: template.fill(arguments, known) for alias, template in gate.reads.items()}
@@ -117,9 +121,9 @@ class Attempt:
         return bool(new)
 
     @property
-    def _is_confined(self) -> bool:
-        """With no key and an argument left out, a like call in another run may be another caller's."""
-        return self.key is None and self._thread is None and self.given.is_partial
+    def is_confined(self) -> bool:
+        """With no key, a like call in another run may differ in what is not compared, or in a factory's closure."""
+        return self.key is None and self._thread is None and (self.given.is_partial or self.gate.has_twins)
 
     def imply_key(self) -> None:
         """With no key, the identity that a framework gives the call stands in for one."""
@@ -157,7 +161,7 @@ class Attempt:
             self.key_digest,
             self.args_digest,
             implied=self.key is None,
-            confined=self._is_confined,
+            confined=self.is_confined,
             folded=self._folded,
             writes=self.writes,
         )
@@ -204,7 +208,7 @@ class Attempt:
         decision = (self.outer.call and self.outer.call.decision) or self.seen.decision
         detail = Detail(key=self.key, reason=reason, cost=self.cost(), writes=self.writes, decision=decision)
         detail.undoes, detail.error = self.scope.undoes, None if runs else reason
-        detail.thread, detail.confined, detail.instance = self._thread, self._is_confined, self.given.class_name
+        detail.thread, detail.confined, detail.instance = self._thread, self.is_confined, self.given.class_name
         detail.question, detail.namesakes = question, [other.id for other in self.seen.namesakes]
         detail.settle, detail.reversible = gate.settle, gate.compensate is not None
         detail.within = list(self.scope.enclosing)

@@ -80,5 +80,5 @@ async def _retry(runner: Runner, policy: Policy, recorded: Recorded) -> tuple[Ve
     if opinion.answer is Answer.FAILS:
         return await verdict_for_failure(runner, policy, action, []), opinion.reason
     if opinion.answer is Answer.UNDECIDABLE:
-        return Verdict.ALLOW if by and not opinion.asked_despite_approval else Verdict.HUMAN_REVIEW, opinion.reason
+        return Verdict.ALLOW if by and not opinion.saw_approval else Verdict.HUMAN_REVIEW, opinion.reason
     return Verdict.ALLOW if opinion.answer is Answer.HOLDS else None, opinion.reason

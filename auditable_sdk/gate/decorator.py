@@ -149,7 +149,8 @@ def check_definition(gate: Gate, where: str) -> None:
     if gate.target.shape.endswith("generator"):
         raise TypeError(f"{where}: a generator acts after its call returns, outside the gate. Return a list.")
     if (method := gate.method) and not method.takes_class:
-        named = [field for field in gate.fields if field.parameter == "self"]
+        templates = *gate.reads.values(), *gate.writes, gate.key
+        named = [field for each in templates if each for field in each.fields if field.parameter == "self"]
         if not (named or "self" in gate.ignore) or not all(field.path for field in named):
             raise TypeError(
                 f"{where}: the gate cannot tell one instance from another, so they would share keys and approvals. "

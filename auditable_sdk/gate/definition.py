@@ -66,7 +66,7 @@ class Gate:
 
     def classes_of(self, alias: str) -> Classes:
         try:
-            return sources.find(self.reads[alias], self.method and self.method.owner).classes
+            return sources.find(self.reads[alias], self.method.owner if self.method else None).classes
         except LookupError:
             return self.classes
 
@@ -82,7 +82,7 @@ def _is_second_gate(new: Gate, old: Gate) -> bool:
         return False  # an edit, run again
     callbacks = [(getattr(new, role), getattr(old, role)) for role in ("policy", "rewind", "compensate", "reconcile")]
     alike = _templates(new) == _templates(old) and all(same_code(*pair) for pair in callbacks)
-    new.has_twins = old.has_twins or not (alike and new.target.closes_over_the_same_as(old.target))
+    new.has_twins = old.has_twins = old.has_twins or not (alike and new.target.closes_over_the_same_as(old.target))
     swept = any(gate.watch or gate.rewind or gate.reconcile for gate in (new, old))
     on_purpose = new.name != new.target.qualname or new.target.inner is old.target.inner
     return (new.has_twins and swept) or (on_purpose and not alike)

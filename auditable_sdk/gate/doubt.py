@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from auditable_ledger import clock, faults
@@ -14,7 +13,7 @@ from . import journal, lag
 from .action import Verdict, copy_of
 from .arguments import Arguments
 from .definition import Gate
-from .outcomes import is_empty_collection, unclear_finding
+from .outcomes import is_empty_collection, listed, unclear_finding
 from .recorded import Moment, Recorded
 from .runner import Runner
 
@@ -66,8 +65,7 @@ async def ask_reconcile(
     action = recorded.action_given(given.for_callbacks, given.instance) if given else recorded.action
     with noting_uses() as needed:
         try:
-            result = await runner.call(gate.reconcile, copy_of(action))
-            result = list(result) if isinstance(result, Iterator) else result
+            result = listed(await runner.call(gate.reconcile, copy_of(action)))
             if result is None or is_empty_collection(result):
                 found = Finding("failed", "reconcile found that it did not happen")
             elif unclear := await unclear_finding(runner, gate, result):

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from types import CoroutineType
-from typing import Any
+from typing import Any, Protocol
 
 from auditable_ledger import faults
 from auditable_ledger.errors import Conflict, LedgerError
@@ -41,6 +42,20 @@ class Ending:
         return self.result
 
 
+class Host(Protocol):
+    """What a protocol knows of the outcomes of the gates that run inside one of its requests."""
+
+    def outcome_of(self, attempt: Attempt, result: Any) -> tuple[Status, str] | None:
+        """None leaves it to the gate."""
+
+    def is_clean(self, error: BaseException) -> bool: ...
+
+    def raised_in_doubt(self, action_id: str) -> None: ...
+
+
+host: ContextVar[Host | None] = ContextVar("auditable_gate_host", default=None)
+
+
 class Effect:
     def __init__(
         self, runner: Runner, attempt: Attempt, function: Callable[[], Any], timeout: float | None = None
@@ -50,6 +65,7 @@ class Effect:
         self._gate = attempt.gate
         self._function = function
         self._timeout = timeout
+        self._host = host.get()
 
     async def announce(self, intent: Entry) -> None:
         self._runner.raise_if_cancelled()
@@ -110,6 +126,7 @@ class Effect:
     def _failure(self, error: BaseException) -> Entry:
         code = getattr(self._gate.target.inner, "__code__", None)
         clean = isinstance(error, self._gate.clean_errors) or paused_before_acting(error, code)
+        clean = clean or bool(self._host and self._host.is_clean(error))
         if isinstance(error, ActionRefused) and error.doubt:
             clean = False
         status: Status = "failed" if clean else "in_doubt"
@@ -118,6 +135,8 @@ class Effect:
             detail.error = None if clean else _PAUSED_LATE
         if status == "in_doubt" and isinstance(error, ActionRefused) and not self._gate.shadow:
             error.doubt = ActionInDoubt(f"inside it, {error}", gate=self._gate.name, action_id=self._attempt.action_id)
+        if status == "in_doubt" and self._host and not self._gate.shadow:
+            self._host.raised_in_doubt(self._attempt.action_id)
         if status == "in_doubt" and self._gate.reconcile is None and not self._gate.shadow:
             detail.reason = doubt.needs_resolving(f"it raised {type(error).__name__} and the gate has no reconcile")
             review = "open"
@@ -127,7 +146,8 @@ class Effect:
         attempt, gate = self._attempt, self._gate
         value = capture(ending.result, attempt.known)
         try:
-            status, why = await outcome_of(self._runner, gate, ending.result, attempt.known)
+            told = self._host and self._host.outcome_of(attempt, ending.result)
+            status, why = told or await outcome_of(self._runner, gate, ending.result, attempt.known)
         except GeneratorExit:
             raise
         except BaseException as error:

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Collection, Mapping
-from decimal import Decimal
+from datetime import UTC, datetime
 from typing import Any
 
 from auditable_ledger.names import fold
@@ -17,7 +18,7 @@ from .changes import as_number, differences, plain, same, value_at
 from .recorded import Moment
 from .runner import Runner
 
-_ROUNDING = Decimal("1e-6")
+_RECENT = 600  # seconds
 
 
 def written(reads: Mapping[str, str], writes: Collection[str]) -> list[str]:
@@ -34,8 +35,13 @@ async def is_shown(
     without = await _rewound(runner, rewind, action, state)
     for alias in aliases:
         was, now = plain(before[alias]), _plain(state[alias])
-        if effect := without and list(differences(now, _plain(without[alias]))):
+        moved = list(differences(now, _plain(without[alias]))) if without else []
+        if effect := [
+            (path, value, undone) for path, value, undone in moved if not (_is_now(value) and _is_now(undone))
+        ]:
             shown = all(_has_moved(value_at(was, path), value, undone) for path, value, undone in effect)
+        elif moved:  # only a timestamp, which a source that lags may move too
+            shown = False
         elif without is None or _digest(without[alias]) != _digest(state[alias]):
             # All that can be told is whether it has changed.
             shown = _digest(state[alias]) != _digest(action.before[alias]) if whole else any(differences(was, now))
@@ -48,11 +54,23 @@ async def is_shown(
 
 
 def _has_moved(was: Any, now: Any, undone: Any) -> bool:
-    """A number must have moved as far as the effect would take it. Less may be someone else's doing."""
+    """A number must be nearer to where the effect would take it than to where it was, since others move it too."""
     before, after, without = map(as_number, (was, now, undone))
     if same(was, undone) or before is None or after is None or without is None or after == without:
         return not same(was, now)
-    return (after - before) / (after - without) >= 1 - _ROUNDING
+    return (after - before) / (after - without) * 2 > 1
+
+
+def _is_now(value: Any) -> bool:
+    """Whether it could be the time at which a state was read."""
+    with contextlib.suppress(ValueError, OverflowError, OSError):
+        moment = datetime.fromisoformat(value) if type(value) is str else value
+        if isinstance(moment, datetime):
+            stamps = [moment.timestamp(), moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()]
+        else:
+            stamps = [value / scale for scale in (1, 1000, 10**9)] if type(value) in (int, float) else []
+        return any(abs(stamp - time.time()) < _RECENT for stamp in stamps)
+    return False
 
 
 async def _rewound(runner: Runner, rewind: Rewind, action: Action, state: State) -> State | None:

@@ -215,8 +215,12 @@ class Lifecycle:
             hold = attempt.judged(
                 "pending_review", verdict, reason, rev, found.question, review="open", state_digest=digest
             )
+            if hold.detail:
+                hold.detail.shown_digest = found.shown_digest
             await journal.write(self._runner, hold)
             self._recorded = True
+            if attempt.is_confined and attempt.outer.run == attempt.id:
+                reason += f'; with no key, only a call inside audit.run("{attempt.id}") can spend its approval'
             raise self._refusal(ReviewRequired, reason, verdict)
         # To an agent, blocked means that it will never run. A sweep's own try leaves the approval for the next.
         if found.judged or not self._only:

@@ -3,23 +3,27 @@
 import concurrent.futures
 import contextlib
 import inspect
+import re
 import types
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
 
 from auditable_ledger.record import Status
 
-from ..capture.codec import describe
+from ..capture import kinds
+from ..capture.codec import capture, describe
 from .definition import Gate
 from .runner import Runner
 
-_SILENT = frozenset([type(None), int, float, list])
+_SILENT = frozenset([type(None), int, float])
+_LAZY = concurrent.futures.Future, types.GeneratorType, types.AsyncGeneratorType, map, filter
 _LONGEST_JSON = 1 << 16
-_STATUS_NAMES = "status_code", "statusCode", "status"
-_LIST_NAMES = "data", "items", "results"
-_FIELD_NAMES = "error", "isError", "ok", "success", *_STATUS_NAMES
+_MOST_ITEMS = 1000
+_ERROR_NAMES = "error", "errors", "iserror", "is_error", "returncode"
+_FIELD_NAMES = *_ERROR_NAMES, "isError", "ok", "success", "status", "status_code", "statuscode", "statusCode"
 _ABSENT: Any = object()
 
 
@@ -45,33 +49,47 @@ def looks_like_an_error(value: Any) -> str | None:
     cls = type(value)
     if cls in _SILENT:
         return None
-    if value is False or (cls is tuple and len(value) == 2 and value[0] is False and isinstance(value[1], str)):
+    if kinds.as_scalar(value) is False or value is False:
         return "False"
     if issubclass(cls, BaseException) or _is_unfinished(value):
         return f"a {cls.__name__}"
+    if cls is HTTPStatus:
+        return _alarming("status", value)
     if issubclass(cls, str):
-        text = str.lstrip(value)
-        if text[:5].lower() == "error":
+        if str.lstrip(value)[:5].lower() == "error":
             return 'text that starts with "Error"'
-        with contextlib.suppress(ValueError, RecursionError):
-            if text.startswith("{") and len(text) <= _LONGEST_JSON:  # as tools for a model often return it
-                return looks_like_an_error(msgspec.json.decode(text))
-        return None
+        return looks_like_an_error(parsed) if isinstance(parsed := _parsed(value), dict) else None
+    first, second = value if cls is tuple and len(value) == 2 else (None, None)
+    if first is False:  # (ok, detail)
+        return "False"
+    if isinstance(first, dict) and type(second) is int:  # a web framework's (body, status)
+        return _alarming("status", second)
+    if cls is list or cls is tuple:
+        return next((f"a {type(i).__name__}" for i in value[:_MOST_ITEMS] if issubclass(type(i), BaseException)), None)
+    fields = {str(name).lower(): value[name] for name in list(value)[:_MOST_ITEMS]} if cls is dict else value
     for name in _FIELD_NAMES:
         with contextlib.suppress(Exception):  # a field that cannot be read says nothing
-            if (found := _field(value, name)) is not _ABSENT and (look := _alarming(name, found)):
+            if (found := _field(fields, name)) is not _ABSENT and (look := _alarming(name.lower(), found)):
                 return look
-    return None
+    body = _parsed(kinds.fields_of(value, "response")["body"]) if kinds.kind_of(cls) == "response" else None
+    return looks_like_an_error(body) if isinstance(body, dict) else None
+
+
+def _parsed(text: Any) -> Any:
+    """The value of JSON text, as tools for a model and HTTP clients return it. Anything else as it is."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(text, str) and len(text) <= _LONGEST_JSON:
+            return msgspec.json.decode(str.__str__(text))
+    return text
 
 
 def _alarming(name: str, found: Any) -> str | None:
-    if name in ("error", "isError"):
-        return f"a value with an {name}" if found else None
+    if name in _ERROR_NAMES:
+        return f"a value with a true {name}" if found else None
     if name in ("ok", "success"):
         return None if found else f"a false {name}"
-    if isinstance(found, int) and 400 <= found < 600:
-        return f"the status {int(found)}"
-    return f'the status "{word}"' if isinstance(found, str) and (word := found.lower()) in ("error", "failed") else None
+    word = str(int(found)) if isinstance(found, int) else found.lower() if isinstance(found, str) else ""
+    return f"the status {word}" if word in ("error", "failed") or re.fullmatch("[45][0-9][0-9]", word) else None
 
 
 def _field(value: Any, name: str) -> Any:
@@ -91,12 +109,31 @@ def _field(value: Any, name: str) -> Any:
 
 def _is_unfinished(value: Any) -> bool:
     cls = type(value)
-    lazy = concurrent.futures.Future, types.GeneratorType, types.AsyncGeneratorType
-    return cls not in _SILENT and (issubclass(cls, lazy) or hasattr(cls, "__await__"))
+    if cls is list or cls is tuple:
+        return any(type(item) not in (list, tuple) and _is_unfinished(item) for item in value[:_MOST_ITEMS])
+    is_a_job = hasattr(cls, "ready") and hasattr(cls, "successful")  # multiprocessing's, or Celery's
+    return is_a_job or issubclass(cls, _LAZY) or hasattr(cls, "__await__")
 
 
 def is_empty_collection(value: Any) -> bool:
     return isinstance(value, Sized) and not isinstance(value, str | bytes | bytearray) and len(value) == 0
+
+
+def _holds_nothing(data: Any) -> bool:
+    """Such as `[null]`, a count of zero, or a page of results with none on it."""
+    if isinstance(data, list):
+        return all(map(_holds_nothing, data))
+    if not isinstance(data, dict):
+        return not data
+    lists = [item for item in data.values() if isinstance(item, list)]
+    has_an_id = any(item and re.search("(^|_)id$|I[dD]$", name) for name, item in data.items())
+    return all(map(_holds_nothing, data.values())) or (bool(lists) and not any(lists) and not has_an_id)
+
+
+def listed(found: Any) -> Any:
+    """An iterator or a lazy query is true whatever it holds, so it is read."""
+    is_lazy = isinstance(found, Iterable) and not isinstance(found, Sized) and not kinds.kind_of(type(found))
+    return list(found) if is_lazy else found
 
 
 async def unclear_finding(runner: Runner, gate: Gate, found: Any) -> str | None:
@@ -104,8 +141,9 @@ async def unclear_finding(runner: Runner, gate: Gate, found: Any) -> str | None:
     with contextlib.suppress(Exception):  # an array has no truth value
         if not found:
             return repr(found) if type(found) in (bool, int, str) else f"a false {type(found).__name__}"
-    if isinstance(found, Mapping) and "id" not in found and any(found.get(name) == [] for name in _LIST_NAMES):
-        return "a page of results with none in it"
+    recorded = msgspec.json.decode(capture(found, []).json)
+    if _holds_nothing(_parsed(recorded["body"] if kinds.kind_of(type(found)) == "response" else recorded)):
+        return "an answer with no result in it"
     with contextlib.suppress(Exception):  # what it finds may have another shape than the function's result
         if gate.succeeded and (answer := await runner.call(gate.succeeded, found)) is not None:
             return None if answer else "a result for which succeeded is false"

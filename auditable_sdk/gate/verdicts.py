@@ -2,13 +2,14 @@
 
 import enum
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ..capture.codec import capture_text, describe
 from ..capture.copies import clone
-from ..capture.unavailable import Unavailable, guarded, noting_uses
+from ..capture.unavailable import Guarded, Unavailable, guarded, noting_uses
 from .action import NEVER_READ, Action, Policy, State, Verdict, copy_of
 from .errors import ReplayUndecidable
 from .runner import Runner
@@ -28,14 +29,32 @@ class Opinion(Struct, frozen=True):
     lacks_a_value: bool = False
     # It went by the snapshot of a resource that the run never read.
     is_blind: bool = False
-    asked_despite_approval: bool = False
+    # For an approved call: whether it looked at the approval, and at which aliases of the state.
+    saw_approval: bool = False
+    saw: frozenset[str] = frozenset()
+
+
+class _Watched(Guarded):
+    """A state that notes which of its aliases are asked for."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self.asked_for: set[str] = set()
+
+    def __getitem__(self, alias: Any) -> Any:
+        self.asked_for.add(alias)
+        return super().__getitem__(alias)
+
+    def get(self, alias: Any, default: Any = None, /) -> Any:
+        self.asked_for.add(alias)
+        return super().get(alias, default)
 
 
 class _Approved(Action):
     """Notes whether the policy looks at the approval."""
 
     @property
-    def approved_by(self) -> str | None:  # type: ignore[override]
+    def approved_by(self) -> str | None:
         vars(self).get("_looks", []).append(True)
         by: str | None = vars(self)["approved_by"]
         return by
@@ -57,16 +76,18 @@ class Judgement:
 async def ask(runner: Runner, policy: Policy, state: State, action: Action, known: list[str]) -> Opinion:
     given = copy_of(action, _Approved if action.approved_by else Action)
     looks: list[bool] = []
+    state = clone(state, everything=True)
     if action.approved_by:
-        vars(given)["_looks"] = looks
+        vars(given)["_looks"], state = looks, _Watched(state)
     with noting_uses() as needed:
         try:
-            opinion = _opinion(await runner.call(policy, clone(state, everything=True), given))
+            opinion = _opinion(await runner.call(policy, state, given))
         except ReplayUndecidable as error:
-            question = str(error) or "the policy asked for a person"
-            opinion = Opinion(Answer.UNDECIDABLE, question, asked_despite_approval=bool(looks))
+            opinion = Opinion(Answer.UNDECIDABLE, str(error) or "the policy asked for a person")
         except Exception as error:
             opinion = Opinion(Answer.CRASHED, f"the policy raised {describe(error, known)}", error)
+    if isinstance(state, _Watched):
+        opinion = replace(opinion, saw_approval=bool(looks), saw=frozenset(state.asked_for))
     if blind := [why for why in needed if why.endswith(NEVER_READ)]:
         reason = f"the policy reads action.snapshot, but {blind[0]}."
         return Opinion(Answer.UNDECIDABLE, reason, lacks_a_value=True, is_blind=True)

@@ -184,6 +184,8 @@ class Detail(Struct, omit_defaults=True):
     # What the policy asked a person, and the actions with a like key that the review named.
     question: str | None = None
     namesakes: list[str] = []
+    # On a hold: a keyed digest of its rows' columns, and of what its policy read outside `reads`.
+    shown_digest: str | None = None
     # The gate's `settle`, and whether it has a `compensate`.
     settle: Seconds | None = None
     reversible: bool | None = None

@@ -1,6 +1,9 @@
 """What an approval covers, what a rejection leaves open, and keys that may be one."""
 
+import pandas
 import pytest
+from sqlalchemy import create_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 import auditable_sdk as audit
 from auditable_sdk.gate import review, review_queue
@@ -105,6 +108,77 @@ def test_a_changed_payee_goes_back_to_review(ledger, policy, change):
     assert len(books.paid) == 1
 
 
+def test_a_policy_that_never_looked_at_the_budget_has_not_judged_it_again(ledger):
+    budget = {"spent": 0, "frozen": False}
+    audit.source("budget")(lambda: budget)
+    pay = audit.gate(policy=lambda s, a: ask("large"), reads={"b": "budget"}, writes=["budget"])(lambda amount: 0)
+    for change in {"spent": 2000}, {"frozen": True}:
+        approved(pay, 2000)
+        budget |= change
+        assert "budget: " in held(pay, 2000).reason
+
+
+def test_a_policy_that_accepts_any_approval_gets_none_for_a_new_question(ledger):
+    def policy(state, action):
+        if not action.approved_by:
+            ask("the budget is frozen" if state["left"] == 0 else f"{state['left'] // 100}% is left")
+        return True, ""
+
+    books = Payables(policy)
+    for id in "ab":
+        approved(books.pay, id, 100)
+    books.pay("a", 100)
+    books.left = 0
+    assert "the budget is frozen" in held(books.pay, "b", 100).reason and len(books.paid) == 1
+
+
+def test_an_approval_binds_a_source_that_the_policy_calls_itself(ledger):
+    account = ["A"]
+    payee = audit.source("payee")(lambda: account[0])
+    pay = audit.gate(policy=lambda s, a: (True, "") if a.approved_by else payee() and ask("new"))(lambda: account[0])
+    approved(pay)
+    account[0] = "B"
+    approved(pay)
+    assert pay() == "B" and column("select count(*) from reviews") == [2]
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Invoice(Base):
+    __tablename__ = "invoices"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    amount: Mapped[int]
+    card_number: Mapped[str]
+
+
+@pytest.mark.parametrize("change", [{}, {"amount": 9000}, {"card_number": "5555555555554444"}])
+def test_an_approval_binds_the_columns_that_the_policy_loaded(ledger, change):
+    pay = audit.gate(policy=lambda s, a: a.args["invoice"].amount and needs_approval(s, a))(lambda invoice: "paid")
+    Base.metadata.create_all(engine := create_engine("sqlite://"))
+    with Session(engine) as db:
+        db.add(invoice := Invoice(id=1, amount=10, card_number="4242424242424242"))
+        db.commit()
+        approved(pay, invoice)
+        for name, value in change.items():
+            setattr(invoice, name, value)
+        db.commit()
+        assert "no longer what ann approved" in held(pay, invoice).reason if change else pay(invoice) == "paid"
+
+
+def test_gates_from_one_factory_do_not_spend_each_others_approvals(ledger):
+    def make(tenant):
+        return audit.gate(policy=needs_approval)(lambda amount: tenant)
+
+    acme, globex = make("acme"), make("globex")
+    first = held(acme, 5)
+    audit.approve(first.action_id, by="ann")
+    held(globex, 5)
+    with audit.run(first.reason.split('"')[1]):
+        assert acme(5) == "acme"
+
+
 def test_an_approval_binds_what_the_reviewer_was_shown(ledger):
     books = Payables(ask_last)
     id = held(books.pay, "a", 5000).action_id
@@ -132,7 +206,7 @@ def test_a_rejection_carries_its_note_and_other_arguments_open_a_new_review(ledg
     assert not any("new key" in error or "own key" in error for error in column("select ifnull(error, '') from steps"))
 
 
-@pytest.mark.parametrize("part", [None, "", "  ", "\u200b"])
+@pytest.mark.parametrize("part", [None, "", "  ", "\u200b", float("nan"), pandas.NA, pandas.NaT, b"", []], ids=repr)
 def test_a_blank_key_part_is_refused(ledger, part):
     pay = audit.gate(policy=allow, key="pay/{invoice}")(lambda invoice: pytest.fail("it ran"))
     pytest.raises(audit.ActionBlocked, pay, part).match(r"\{invoice\} is None or blank")

@@ -2,6 +2,8 @@
 
 import asyncio
 import threading
+import time
+from datetime import UTC, datetime
 
 import pytest
 
@@ -125,6 +127,22 @@ def test_a_commit_keeps_its_resource_until_the_source_shows_it(either):
     bank.shown = bank.left
     pytest.raises(audit.ActionBlocked, bank.pay, 2, 800)
     assert bank.sent == [1] and column("select count(*) from in_flight") == [0] and verified()
+
+
+def test_a_small_change_by_someone_else_holds_nothing_up(ledger):
+    bank = Bank(succeeded=lambda result: setattr(bank, "shown", bank.shown + 1) is None)
+    for id in 1, 2:
+        bank.pay(id, 100)
+    assert bank.sent == [1, 2]
+
+
+@pytest.mark.parametrize("now", [time.time, time.time_ns, lambda: datetime.now(UTC), clock.now])
+def test_the_time_of_a_reading_does_not_show_an_effect(ledger, now):
+    audit.source("budget")(lambda: {"left": 1000, "as_of": now()})
+    where = {"reads": {"b": "budget"}, "writes": ["budget"], "lease_timeout": 0}
+    pay = audit.gate(policy=allow, rewind=lambda state, action: action.before, **where)(lambda: None)
+    pay()
+    pytest.raises(audit.ResourceBusy, pay)
 
 
 def test_or_until_settle_has_passed(ledger):

@@ -169,7 +169,7 @@ def test_a_method_must_say_what_tells_instances_apart(ledger):
         def sell(self, n):
             return n
 
-    for options in {}, {"key": "{n}"}, {"key": "{self}/{n}"}:
+    for options in {}, {"key": "{n}"}, {"key": "{self}/{n}"}, {"cost": "self.amount"}:
         with pytest.raises(TypeError, match=r'\{self\.tenant\}.*ignore=\["self"\]'):
             audit.gate(policy=allow, **options)(Shop.sell)
     Shop.sell = audit.gate(policy=allow, key="{n}", ignore=["self"])(Shop.sell)

@@ -3,10 +3,13 @@
 import asyncio
 import concurrent.futures
 import dataclasses
+import subprocess
 from collections import namedtuple
+from http import HTTPStatus
 from types import SimpleNamespace
 
 import httpx
+import numpy
 import pydantic
 import pytest
 import requests
@@ -54,6 +57,9 @@ ERRORS = [
     stripe.Refund.construct_from({"id": "re_1", "status": "failed"}, None),
     concurrent.futures.Future(),
     (n for n in [1]),
+    *(numpy.False_, (False, None), ({"detail": "x"}, 500), {"status_code": "500"}, HTTPStatus.BAD_GATEWAY),
+    *([concurrent.futures.Future()], map(str, [1]), ["paid", ValueError()], {"errors": ["x"]}, {"Success": False}),
+    *(subprocess.CompletedProcess([], 1), httpx.Response(200, json={"ok": False})),
 ]
 SUCCESSES = [
     *(None, True, 0, 404, "", "no error", [], {}, {"error": None, "ok": True}, {"status": 201}, {"status": "paid"}),
@@ -115,8 +121,15 @@ EMPTY_PAGE = {"object": "list", "data": [], "has_more": False}
         *((nothing, "failed") for nothing in (None, [], {}, (), set(), iter([]))),
         (stripe.ListObject.construct_from(EMPTY_PAGE, None), "failed"),
         *((unclear, "in_doubt") for unclear in (False, 0, "", "Error: down", {"error": "down"}, EMPTY_PAGE)),
-        (httpx.Response(404), "in_doubt"),
-        *((result, "committed") for result in (True, "re_1", [{"id": 1}], {"id": 1, "items": []})),
+        *(
+            (unclear, "in_doubt")
+            for unclear in (httpx.Response(404), httpx.Response(204), httpx.Response(200, json=[]))
+        ),
+        *((unclear, "in_doubt") for unclear in ({"count": 0, "Items": []}, (0,), [None], "[]", "null")),
+        *(
+            (result, "committed")
+            for result in (True, "re_1", [{"id": 1}], {"id": 1, "items": []}, (1,), httpx.Response(200, json=[1]))
+        ),
     ],
 )
 def test_what_reconcile_returns(ledger, found, status):

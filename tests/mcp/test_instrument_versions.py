@@ -69,6 +69,27 @@ async def test_a_gate_that_itself_asks_for_input_never_loops(ledger, key):
 
     async with connect(server, elicitation_callback=agree) as client:
         assert ("must ask in a plain tool" if key else "booked") in text(await call(client, "book", seat="1A"))
+    assert statuses() == (["in_doubt"] if key else ["failed", "committed"])
+
+
+@only_v2
+@pytest.mark.parametrize("later_rounds", [0, 1])
+@in_loop
+async def test_a_gate_that_returns_after_a_no_in_any_round_is_not_committed(ledger, later_rounds):
+    server, answers = instrument(high_level()), iter(["decline", "accept"])
+
+    async def answer(context, params):
+        return types.ElicitResult(action=next(answers))
+
+    @server.tool()
+    @audit.gate(policy=support.allow)
+    def book(ctx: Context):
+        asked = int(ctx.request_state or 0)
+        return "not booked" if asked > later_rounds else question(str(asked + 1))
+
+    async with connect(server, elicitation_callback=answer) as client:
+        assert text(await call(client, "book")) == "not booked"
+    assert statuses() == ["failed"] * (later_rounds + 1) + ["in_doubt"]
 
 
 @only_v2

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from ...gate import calling, definition
 from ...gate.effect import Effect, Ending
 from ...gate.errors import ActionInDoubt
+from .outcomes import asks_for_a_retry
 
 
 def cause_of(error: BaseException | None) -> BaseException | None:
@@ -38,7 +39,7 @@ def doubt_behind(error: BaseException) -> str | None:
         for frame, _ in traceback.walk_tb(each.__traceback__):
             if frame.f_code is Effect.call.__code__ and (action := frame.f_locals.get("action")):
                 gate = definition.registry.get(action.gate)
-                if not (gate and (gate.shadow or isinstance(each, gate.clean_errors))):
+                if not (gate and (gate.shadow or isinstance(each, gate.clean_errors) or asks_for_a_retry(each))):
                     return str(action.id)
         if each is not error and isinstance(each, ActionInDoubt):
             return each.action_id

@@ -1,13 +1,14 @@
 """Servers on SDK 1.x, which has no middleware. The seam is the table of request handlers."""
 
+import functools
 import sys
 from collections import UserDict
 from typing import Any
 
 from mcp import types
 
-from ..mcp_steps import CALL, LIST, READ, Peer
-from .client import wire
+from ..mcp_steps import CALL, ELICIT, LIST, READ, Peer
+from .client import MARK, wire
 from .failures import cause_of
 from .serving import Serving, Sessions, serving
 
@@ -44,10 +45,26 @@ class _Handlers(UserDict[type, Any]):
 
     def _session(self) -> object | None:
         try:
-            found: object = self._low.request_context.session.client_params
+            session = self._low.request_context.session
         except LookupError:  # the handler was called directly
             return None
+        if MARK not in vars(session):
+            vars(session)[MARK] = self._peer
+            _watch_questions(session)
+        found: object = session.client_params
         return found
+
+
+def _watch_questions(session: Any) -> None:
+    send = session.send_request
+
+    @functools.wraps(send)
+    async def send_request(request: Any, *args: Any, **kwargs: Any) -> Any:
+        answer, served = send(request, *args, **kwargs), serving.get()
+        is_question = getattr(getattr(request, "root", request), "method", None) == ELICIT
+        return await (served.outcomes.elicit(answer) if served and is_question else answer)
+
+    session.send_request = send_request
 
 
 def attach(low: Any, high: Any, peer: Peer) -> None:

@@ -12,7 +12,7 @@ from auditable_ledger import clock
 
 from ...capture.host_calls import HostCall
 from ...gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
-from ..mcp_steps import CALL, READ, RUN, Json, Peer, frame_from, mapping, tool_error
+from ..mcp_steps import CALL, ELICIT, READ, RUN, Json, Peer, frame_from, mapping, tool_error
 from ..refusals import explain
 from .client import wire
 from .failures import cause_of, doubt_behind
@@ -23,7 +23,7 @@ _OURS = "auditable:"
 _TOLD_TO_THE_MODEL = ActionRefused, ActionInDoubt, AlreadyDone
 _ONLY_STREAM = object()
 _ASKED_INSIDE = (
-    "{} asked for input from inside its gate, which has recorded that as the result for its key. "
+    "{} asked for input from inside a gate with a key, whose action is now in doubt. "
     "The server must ask in a plain tool, and call the gated function from there."
 )
 
@@ -39,13 +39,14 @@ def attach(server: Any, is_high: bool, peer: Peer) -> None:
         params = dict(ctx.params or {})
         stateless = ctx.protocol_version >= _FIRST_STATELESS_VERSION
         outer = sessions.frame(params.get("_meta"), _session(ctx, stateless))
-        identity = clock.new_id()
+        identity, declined = clock.new_id(), False
         if resumed := _resumed(params):
-            identity, run = resumed
+            identity, run, declined = resumed
             ctx = dataclasses.replace(ctx, params=params)
             if RUN not in mapping(params.get("_meta")):
                 outer = replace(outer, run=frame_from({RUN: run}, outer).run)
         with Serving(peer, high, ctx.method, params, outer, HostCall(identity) if stateless else None) as served:
+            served.outcomes.declined |= declined
             try:
                 result = await call_next(ctx)
             except Exception as error:  # a low-level server would answer with a protocol error, which no model reads
@@ -58,15 +59,27 @@ def attach(server: Any, is_high: bool, peer: Peer) -> None:
                 return _complete(answer | better, stateless)
         if answer.get("resultType") != "input_required":
             return result
-        if served.gate and served.gate.key:
+        if served.outcomes.asked_under_a_key:
             return _complete(tool_error(_ASKED_INSIDE.format(served.exchange.name)), stateless)
         # The client will send the call again, under a new id. A gate that is the tool itself must then run again.
-        state = [clock.new_id() if served.gate else identity, outer.run, answer.get("requestState")]
+        state = [
+            clock.new_id() if served.gate else identity,
+            outer.run,
+            served.outcomes.declined,
+            answer.get("requestState"),
+        ]
         return answer | {"requestState": _OURS + json.dumps(state)}
 
     server.middleware.append(middleware)
+    if outgoing := getattr(importlib.import_module("mcp.server"), "OutgoingMiddleware", None):  # it is provisional
+        server.middleware.append(outgoing(_watch_questions))
     if high:
         _keep_exceptions(high)
+
+
+async def _watch_questions(message: Any, call_next: Any) -> Any:
+    answer, served = call_next(message), serving.get()
+    return await (served.outcomes.elicit(answer) if served and message.method == ELICIT else answer)
 
 
 def _session(ctx: Any, stateless: bool) -> object | None:
@@ -77,18 +90,18 @@ def _session(ctx: Any, stateless: bool) -> object | None:
     return _ONLY_STREAM if stateless and found is None else found
 
 
-def _resumed(params: Json) -> tuple[str, Any] | None:
-    """The identity and run that an earlier round left in `requestState`. Puts the server's own state back."""
+def _resumed(params: Json) -> tuple[str, Any, bool] | None:
+    """The identity, run and any no that earlier rounds left in `requestState`. Puts the server's own state back."""
     state = params.get("requestState")
     if not (isinstance(state, str) and state.startswith(_OURS)):
         return None
     try:
-        identity, run, theirs = json.loads(state.removeprefix(_OURS))
+        identity, run, declined, theirs = json.loads(state.removeprefix(_OURS))
     except (ValueError, TypeError, RecursionError):
         return None
     del params["requestState"]
     params.update({} if theirs is None else {"requestState": theirs})
-    return str(identity), run
+    return str(identity), run, bool(declined)
 
 
 def _complete(result: Json, stateless: bool) -> Json:

@@ -11,7 +11,7 @@ from ...capture.context import Frame
 from ...capture.host_calls import HostCall
 from ...capture.hosted import locate
 from ...capture.wrapping import Target, declaration_of
-from ...gate import definition
+from ...gate import definition, effect
 from ...gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
 from ..mcp_steps import (
     CALL,
@@ -21,11 +21,13 @@ from ..mcp_steps import (
     already_ran_result,
     doubt_result,
     frame_from,
+    is_complete,
     refusal_result,
     with_warning,
 )
 from .client import wire
 from .failures import came_from_a_gate, doubt_behind
+from .outcomes import Outcomes
 
 _MOST_SESSIONS = 10_000
 _PART_RAN = "{} stopped, because {} Do not do that part again, nor another way."
@@ -65,6 +67,7 @@ class Serving:
         self.exchange = Exchange(peer, method, params, outer, call=call, owns=self._owns if self._is_call else None)
         self.gate: definition.Gate | None = None  # set if the tool itself proves to be a gate that enforces
         self.raised: BaseException | None = None  # what the SDK turned into a tool error
+        self.outcomes = Outcomes(params, lambda: self.gate)
 
     def _owns(self, target: Target) -> bool:
         if self._tool is None:  # a low-level server has one handler for all its tools
@@ -82,13 +85,14 @@ class Serving:
         return owned
 
     def __enter__(self) -> Self:
-        self._token = serving.set(self)
+        self._tokens = serving.set(self), effect.host.set(self.outcomes)
         self.exchange.host.__enter__()
         return self
 
     def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
         self.exchange.host.__exit__()
-        serving.reset(self._token)
+        serving.reset(self._tokens[0])
+        effect.host.reset(self._tokens[1])
         if error is not None:
             self.exchange.failed(error)
 
@@ -105,6 +109,8 @@ class Serving:
             better = doubt_result(better or result, self.exchange.name, action_id)
         elif error and self.gate and not came_from_a_gate(error):  # as when its result fails the output schema
             better = with_warning(better or result, _RETURNED.format(self.exchange.name))
+        elif self._is_call and not error and is_complete(result) and (action_id := self.outcomes.unsettled()):
+            better = doubt_result(result, self.exchange.name, action_id)  # the tool caught its gate's exception
         if error and not better:
             self.exchange.failed(error)  # 2.x keeps its text from the client, but the ledger should have it
         else:

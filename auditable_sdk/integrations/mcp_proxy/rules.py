@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from auditable_ledger import clock
 
-from ...capture import context, sources
+from ...capture import context, projects, settings, sources
 from ...capture.codec import capture
 from ...capture.declarations import Declaration
 from ...capture.durations import seconds
@@ -147,6 +148,9 @@ class Rules:
         judges["covers"] = balance and balance.covers
         rewinds = {"restore": policies.restore, "add_back": balance and balance.add_back}
         folder = self.config.folder
+        settings.decorated(
+            projects.Code(Path(folder), Path(folder)), is_gate=True
+        )  # its ledger is its config's project's
         outcomes = _outcomes(given, folder, where)
         function = self._function(name, outcomes)
         patience = 60 if given.lease_timeout is None else seconds(given.lease_timeout, f"{where}.lease_timeout")
