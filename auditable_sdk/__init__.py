@@ -4,14 +4,9 @@ from typing import TYPE_CHECKING
 
 from auditable_ledger.errors import LedgerError
 
-from .capture.instances import provide
-from .capture.kinds import register_type
-from .capture.reading import query
-from .capture.runs import run, step
-from .capture.settings import configure
-from .capture.tools import source, tool
-from .gate.action import Action, Notice, Verdict
-from .gate.errors import (
+from ._config.settings import configure, query
+from ._gate.action import Action, Notice, Verdict
+from ._gate.errors import (
     ActionBlocked,
     ActionInDoubt,
     ActionRefused,
@@ -22,16 +17,20 @@ from .gate.errors import (
     ResourceBusy,
     ReviewRequired,
 )
-from .gate.journal import flush
-from .gate.notices import on_notice
-from .gate.quarantine import quarantine, release
-from .gate.replay import replay
-from .gate.review import approve, reject, resolve
-from .gate.scope import current_action
-from .gate.sweep import asweep, sweep
+from ._gate.journal import flush
+from ._gate.notices import on_notice
+from ._gate.quarantine import quarantine, release
+from ._gate.scope import current_action
+from ._recovery.replay import replay
+from ._recovery.review import approve, reject, resolve
+from ._recovery.sweep import asweep, sweep
+from ._tracing.decorators import source, tool
+from ._tracing.instances import provide
+from ._tracing.runs import run, step
+from ._values.kinds import register_type
 
 # Last, since this name also belongs to the subpackage. Its modules are reached with `from ... import`.
-from .gate.decorator import gate  # isort: skip
+from ._gate.decorator import gate  # isort: skip
 
 if TYPE_CHECKING:
     from .analysis.plan import analyze_plan

@@ -6,18 +6,19 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from auditable_ledger import clock, protocol
-from auditable_ledger.client import Client
+from auditable_ledger import clock
+from auditable_ledger.client.client import Client
 from auditable_ledger.errors import LedgerError, VerificationError
-from auditable_ledger.protocol import Erased
+from auditable_ledger.ipc import protocol
+from auditable_ledger.ipc.protocol import Erased
 
-from .capture import settings
-from .capture.reading import catch_up
-from .capture.resources import storable
-from .gate import journal
+from ._config import settings
+from ._config.settings import catch_up
+from ._gate import journal
+from ._tracing.resources import storable
 
 if TYPE_CHECKING:
-    from auditable_ledger.bundle import VerifiedBundle
+    from auditable_ledger.audit.bundle import VerifiedBundle
 
 __all__ = ["Erased", "NeedsForce", "VerificationError", "bundle", "erase", "verify_bundle"]
 
@@ -42,7 +43,7 @@ def bundle(run: str, *, checkpoints: Sequence[str] = ()) -> bytes:
     With `checkpoints`, earlier ones that the reader holds, it also proves that the ledger extends those.
     Raises LookupError if there is no such run.
     """
-    from auditable_ledger.bundle import make
+    from auditable_ledger.audit.bundle import make
 
     directory = _existing().directory
     catch_up()
@@ -51,8 +52,8 @@ def bundle(run: str, *, checkpoints: Sequence[str] = ()) -> bytes:
 
 def verify_bundle(data: bytes, *, key: str | None = None, checkpoints: Sequence[str] = ()) -> "VerifiedBundle":
     """Raises VerificationError unless the bundle is whole. Needs no ledger. With no `key`, anyone may have made it."""
-    from auditable_ledger.bundle import verify
-    from auditable_ledger.checkpoint import VerifierKey
+    from auditable_ledger.audit.bundle import verify
+    from auditable_ledger.tlog.note import VerifierKey
 
     return verify(data, key=None if key is None else VerifierKey.parse(key), earlier=_listed(checkpoints))
 

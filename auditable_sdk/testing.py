@@ -18,10 +18,10 @@ from auditable_ledger.address import JOIN_VARIABLE, STORE_VARIABLE
 from auditable_ledger.directory import EXPECT_VARIABLE
 from auditable_ledger.keys import KEY_VARIABLES
 
-from .capture import instances, settings, sources
-from .capture.durations import Duration, seconds
-from .capture.reading import catch_up
-from .gate import definition, notices
+from ._config import settings
+from ._config.settings import Duration, catch_up, seconds
+from ._gate import definition, notices
+from ._tracing import instances, sources
 
 __all__ = ["Clock", "Ledger", "throwaway_ledger"]
 

@@ -7,9 +7,9 @@ from click.testing import CliRunner
 
 import auditable_sdk as audit
 from auditable_ledger import clock
-from auditable_ledger.record import Body, Entry, Step
-from auditable_sdk.capture.codec import capture
-from auditable_sdk.capture.recording import observe
+from auditable_ledger.tlog.record import Body, Entry, Step
+from auditable_sdk._tracing.span import observe
+from auditable_sdk._values.encode import capture
 from auditable_sdk.cli import main
 
 

@@ -9,8 +9,8 @@ import socket
 import threading
 
 import support
-from auditable_ledger.client import Client
-from auditable_ledger.fleet_directory import located
+from auditable_ledger.client.client import Client
+from auditable_ledger.postgres.directory import located
 from postgres import execute
 
 

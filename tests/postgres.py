@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psycopg
 
-from auditable_ledger.stores.dialect import for_postgres
+from auditable_ledger.postgres.connection import for_postgres
 
 PASSWORD = "s3cret-of-the-tests"
 

@@ -23,11 +23,11 @@ from pathlib import Path
 import auditable_sdk as audit
 import bank
 import payments
-from auditable_ledger.client import Client
+from auditable_ledger.audit.verify import verify
+from auditable_ledger.client.client import Client
 from auditable_ledger.errors import Unavailable
-from auditable_ledger.fleet_directory import located
-from auditable_ledger.verify import verify
-from auditable_sdk.capture import settings
+from auditable_ledger.postgres.directory import located
+from auditable_sdk._config import settings
 
 # No one cuts the first budget, so it must never go below zero. The others are cut, so that refunds happen.
 TEAMS = "steady", "red", "green", "blue"

@@ -106,7 +106,7 @@ def deny(state, action):
 
 
 def client():
-    from auditable_sdk.capture import settings
+    from auditable_sdk._config import settings
 
     return settings.client()
 
@@ -117,7 +117,7 @@ def opening_records():
 
 
 def verified():
-    from auditable_ledger.verify import verify
+    from auditable_ledger.audit.verify import verify
 
     audit.flush()
     return verify(client().directory)

@@ -11,7 +11,7 @@ from typing import Any
 
 from auditable_ledger.reader import Query
 
-from ..capture.resources import name_range
+from .._tracing.resources import name_range
 
 _END = "\U0010ffff"
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from auditable_ledger import reader
 from auditable_ledger.errors import Busy
 
-from ..capture import settings
-from ..capture.reading import catch_up
-from ..capture.resources import storable
+from .._config import settings
+from .._config.settings import catch_up
+from .._tracing.resources import storable
 from .recorded_run import version
 from .run import RunReport, analyze_run
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from auditable_ledger.record import Grade
+from auditable_ledger.tlog.record import Grade
 
 from .reach import loops, reach_counts
 

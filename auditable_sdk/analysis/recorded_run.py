@@ -10,9 +10,9 @@ from hashlib import blake2b
 from typing import Any
 
 from auditable_ledger.reader import Query
-from auditable_ledger.record import Grade, decode_detail, decode_states
+from auditable_ledger.tlog.record import Grade, decode_detail, decode_states
 
-from ..gate.changes import describe_changes
+from .._values.diff import describe_changes
 from . import run_queries
 from .run_findings import Finding, Severity, brief, finding, from_steps, is_outside
 from .trace import Dependency, Step, Trace

@@ -7,10 +7,10 @@ from typing import IO, Any
 
 from auditable_ledger import reader
 
-from ..capture import settings
-from ..capture.reading import catch_up
-from ..capture.resources import storable
-from ..capture.runs import Run
+from .._config import settings
+from .._config.settings import catch_up
+from .._tracing.resources import storable
+from .._tracing.runs import Run
 from .graph import Coverage, Graph, State
 from .ranking import Ranked, rank
 from .recorded_run import RecordedRun, Upstream, version

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from auditable_ledger.record import Grade
+from auditable_ledger.tlog.record import Grade
 
 from .graph import Edge, Graph, Node
 

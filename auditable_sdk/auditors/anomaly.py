@@ -13,8 +13,8 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from .. import extras
-from ..capture import kinds
-from ..capture.unavailable import Unavailable, required
+from .._values import kinds
+from .._values.unavailable import Unavailable, required
 
 with extras.needs("anomaly"):
     import numpy as np

@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..capture import settings
-from ..capture.reading import query
-from ..capture.unavailable import ValueUnavailable
-from ..gate import journal
-from ..gate.action import Action
-from ..gate.recorded import Recorded
+from .._config import settings
+from .._config.settings import query
+from .._gate import journal
+from .._gate.action import Action
+from .._gate.recorded import Recorded
+from .._values.unavailable import ValueUnavailable
 from .calibration import Calibration, Example, fit
 from .facts import Facts, facts_of, recorded_facts
 from .labels import Label

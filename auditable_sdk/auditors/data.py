@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from auditable_ledger import clock
 
-from ..capture import settings
-from ..capture.durations import Duration, seconds
-from ..capture.reading import query
-from ..gate import journal
-from ..gate.recorded import Recorded
+from .._config import settings
+from .._config.settings import Duration, query, seconds
+from .._gate import journal
+from .._gate.recorded import Recorded
 from .facts import Facts
 from .spans import Auditor, Report
 

@@ -9,15 +9,15 @@ from decimal import Decimal
 from typing import Any
 
 from auditable_ledger import clock
-from auditable_ledger.record import Decision
+from auditable_ledger.tlog.record import Decision
 
-from ..capture import settings
-from ..capture.reading import query
-from ..capture.unavailable import Unavailable, required
-from ..gate import journal, scope
-from ..gate.action import Action, State
-from ..gate.attempt import Attempt
-from ..gate.recorded import Recorded, load_one
+from .._config import settings
+from .._config.settings import query
+from .._gate import journal, scope
+from .._gate.action import Action, State
+from .._gate.recorded import Recorded, load_one
+from .._gate.request import Attempt
+from .._values.unavailable import Unavailable, required
 
 _SPENT = """SELECT cost FROM actions WHERE run_id = ?1 AND action_id <> ?2 AND (?3 IS NULL OR intent_seq < ?3)
     AND cost IS NOT NULL AND status IN ('running', 'committed', 'in_doubt', 'compensating', 'compensation_failed')"""

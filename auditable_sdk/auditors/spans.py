@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from auditable_ledger import clock
-from auditable_ledger.record import Detail, Step
+from auditable_ledger.tlog.record import Detail, Step
 
-from ..capture import context, settings
-from ..capture.codec import capture
-from ..gate import journal
-from ..gate.action import Action, Policy, State
-from ..gate.errors import ReplayUndecidable
-from ..gate.verdicts import joined
+from .. import _context
+from .._config import settings
+from .._gate import journal
+from .._gate.action import Action, Policy, State
+from .._gate.errors import ReplayUndecidable
+from .._gate.policy import joined
+from .._values.encode import capture
 from .facts import Facts, facts_of
 
 Span = Literal["data", "model", "harness"]
@@ -45,7 +46,7 @@ class Report:
 def record(name: str, report: dict[str, Any]) -> str | None:
     """Returns None under a sweep or a replay, which only look."""
     step_id = clock.new_id()
-    frame = context.current.get() or context.Frame(step_id)
+    frame = _context.current.get() or _context.Frame(step_id)
     if frame.silent:
         return None
     step = Step(step_id, "ok", name, clock.now(), frame.step, STEP_KIND)

@@ -5,7 +5,7 @@ import pkgutil
 
 import click
 
-from ..capture.settings import configure
+from .._config.settings import configure
 from .common import Commands
 
 

@@ -7,11 +7,11 @@ import sys
 
 import click
 
+from .._config.settings import seconds
 from ..analysis.following import follow
 from ..analysis.run import RunReport, analyze_file, analyze_run
 from ..analysis.run_findings import Finding
 from ..analysis.trace import Adapter, TraceError
-from ..capture.durations import seconds
 from ..report import run_text
 from . import output
 from .common import BadInput

@@ -15,14 +15,14 @@ from typing import Any
 import click
 
 from auditable_ledger import clock
-from auditable_ledger.client import Client
+from auditable_ledger.client.client import Client
 from auditable_ledger.errors import LedgerError, QueryError, Unavailable
 
-from ..capture import projects, settings
-from ..capture.codec import describe
-from ..capture.durations import seconds
+from .._config import projects, settings
+from .._config.settings import seconds
+from .._gate.errors import LedgerUnavailable
+from .._values.encode import describe
 from ..extras import MissingExtra
-from ..gate.errors import LedgerUnavailable
 from . import output
 
 _LONGEST_LIMIT = 3600

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from ..capture import settings
+from .._config import settings
 from . import output
 from .common import BadInput, import_modules, parsed_time_limit
 

@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from auditable_ledger import reader
-from auditable_ledger.protocol import Erased
+from auditable_ledger.ipc.protocol import Erased
 
 from .. import evidence
 from . import output

@@ -14,9 +14,9 @@ from auditable_ledger import clock, reader
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import Busy
 
-from ..capture import settings
-from ..capture.reading import catch_up, query
-from ..capture.resources import storable
+from .._config import settings
+from .._config.settings import catch_up, query
+from .._tracing.resources import storable
 from ..report.export import files, records
 from ..report.export.cursor import Cursor
 from ..report.export.errors import BadSetting, ExportError, Unreachable

@@ -6,10 +6,10 @@ from typing import Literal
 import click
 import msgspec
 
-from auditable_ledger import protocol
-from auditable_ledger.client import Client
+from auditable_ledger.client.client import Client
+from auditable_ledger.ipc import protocol
 
-from ..capture import settings
+from .._config import settings
 from . import output
 from .common import BadInput, existing_ledger
 from .sidecar import ledger
@@ -27,7 +27,7 @@ def _manage(what: Literal["admit", "revoke", "free"], subject: str) -> int:
 
 
 def _key(text: str) -> str:
-    from auditable_ledger.checkpoint import BadNote, VerifierKey
+    from auditable_ledger.tlog.note import BadNote, VerifierKey
 
     try:
         return str(VerifierKey.parse(text.lstrip("\ufeff").strip().rstrip(".").strip("`")))
@@ -49,7 +49,7 @@ def hosts(as_json: bool) -> None:
     """List the fleet's hosts and keys."""
     _require_fleet()
     directory = existing_ledger().directory
-    from auditable_ledger.fleet.roster import roster
+    from auditable_ledger.postgres.roster import roster
 
     output.rows(map(dataclasses.asdict, roster(directory) if directory.has_tables() else []), as_json, "No hosts yet.")
 

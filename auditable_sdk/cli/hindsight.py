@@ -9,11 +9,11 @@ import click
 
 from auditable_ledger import reader
 
+from .._config.settings import query
+from .._recovery.replay import backtest as retry
+from .._recovery.review_queue import standing
+from .._tracing.resources import storable
 from ..analysis.blame import blame as trace
-from ..capture.reading import query
-from ..capture.resources import storable
-from ..gate.backtest import backtest as retry
-from ..gate.review_queue import standing
 from . import output
 from .common import BadInput, existing_ledger, import_modules, parsed_time
 from .reading import ledger_to_show

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, BinaryIO, NoReturn
 
 import click
 
-from auditable_ledger import protocol, saved
+from auditable_ledger import saved
 from auditable_ledger.errors import Unavailable, VerificationError
+from auditable_ledger.ipc import protocol
 
 from .. import evidence
-from ..capture.reading import catch_up
+from .._config.settings import catch_up
 from ..report.checks import remembered
 from . import output
 from .common import BadInput, CheckFailed, existing_ledger
 
 if TYPE_CHECKING:
-    from auditable_ledger.checkpoint import Checkpoint, VerifierKey
-    from auditable_ledger.lineage import Lineage
-    from auditable_ledger.signers import Fleet
+    from auditable_ledger.tlog.keyring import Fleet, Lineage
+    from auditable_ledger.tlog.note import Checkpoint, VerifierKey
 
 
 def _checkpoints_option(help: str) -> Callable[[output.F], output.F]:
@@ -74,7 +74,7 @@ def verify(
     bundle: BinaryIO | None, key: str | None, checkpoints: tuple[str, ...], as_is: bool, chain: bool, as_json: bool
 ) -> None:
     """Check every record, the signatures and the derived tables; or check a BUNDLE, with no ledger."""
-    from auditable_ledger.checkpoint import BadNote, VerifierKey
+    from auditable_ledger.tlog.note import BadNote, VerifierKey
 
     try:
         pinned = None if key is None else VerifierKey.parse(key.lstrip("\ufeff"))
@@ -93,7 +93,7 @@ def verify(
 
 
 def _verify_ledger(pinned: "VerifierKey | None", earlier: list[str], as_is: bool, chain: bool, as_json: bool) -> None:
-    from auditable_ledger.verify import verify
+    from auditable_ledger.audit.verify import verify
 
     directory = existing_ledger().directory
     if not as_is:
@@ -135,8 +135,8 @@ def _signers(key: str, earlier_keys: list[str], fleet: "Fleet | None") -> None:
 
 
 def _verify_bundle(file: BinaryIO, pinned: "VerifierKey | None", earlier: list[str], as_json: bool) -> None:
-    from auditable_ledger.bundle import verify
-    from auditable_ledger.bundle.parsing import MOST_BYTES, NotABundle
+    from auditable_ledger.audit.bundle import verify
+    from auditable_ledger.audit.parsing import MOST_BYTES, NotABundle
 
     try:
         verified = verify(file.read(MOST_BYTES + 1), key=pinned, earlier=earlier)
@@ -193,7 +193,7 @@ def bundle(run: str, path: str, checkpoints: tuple[str, ...]) -> None:
 
 
 def _signed() -> tuple[str, "Lineage"]:
-    from auditable_ledger.verify import lineage_of, snapshot
+    from auditable_ledger.audit.verify import lineage_of, snapshot
 
     directory = existing_ledger().directory
     catch_up()
@@ -202,7 +202,7 @@ def _signed() -> tuple[str, "Lineage"]:
 
 
 def latest_checkpoint() -> tuple[str, "Checkpoint"]:
-    from auditable_ledger.checkpoint import BadNote
+    from auditable_ledger.tlog.note import BadNote
 
     note, lineage = _signed()
     try:
@@ -228,8 +228,8 @@ def checkpoint(as_json: bool) -> None:
 @output.json_option
 def key(rotate: bool, to: str | None, as_json: bool) -> None:
     """Print the public key that verifies this ledger."""
-    from auditable_ledger.custody import read_key
-    from auditable_ledger.signers import fleet_of
+    from auditable_ledger.server.signing import read_key
+    from auditable_ledger.tlog.keyring import fleet_of
 
     if to is not None:
         if not rotate:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import click
 
-from ..capture.durations import seconds
+from .._config.settings import seconds
 from . import output, recovery
 from .common import BadInput
 from .mcp import mcp

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..capture import settings
+from .._config import settings
 from . import output
 from .common import BadInput, parsed_time_limit
 from .mcp import mcp

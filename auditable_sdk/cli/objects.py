@@ -6,7 +6,7 @@ import inspect
 import sys
 from typing import Any
 
-from ..capture.codec import describe
+from .._values.encode import describe
 from . import output
 from .common import BadInput, import_modules
 

@@ -8,9 +8,9 @@ import click
 from auditable_ledger import reader
 from auditable_ledger.directory import Directory
 
+from .._config.settings import catch_up
+from .._recovery.review_queue import standing
 from ..analysis.run_queries import LISTING
-from ..capture.reading import catch_up
-from ..gate.review_queue import standing
 from ..report.checks import last_failure
 from ..report.endings import ending
 from . import output

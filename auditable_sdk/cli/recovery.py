@@ -12,11 +12,10 @@ import click
 from auditable_ledger import clock
 from auditable_ledger.errors import Busy
 
-from ..capture.durations import seconds
-from ..gate.errors import LedgerUnavailable
-from ..gate.results import Results, SweepResult
-from ..gate.runner import Runner
-from ..gate.sweep import one_pass
+from .._config.settings import seconds
+from .._gate.errors import LedgerUnavailable
+from .._gate.runner import Runner
+from .._recovery.sweep import Results, SweepResult, one_pass
 from . import output
 from .common import BadInput, existing_ledger, import_modules, stopped_by_signal
 

@@ -9,11 +9,10 @@ import msgspec
 
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import LedgerError
-from auditable_ledger.fleet_directory import FleetDirectory
+from auditable_ledger.postgres.directory import FleetDirectory
 
-from ..capture import settings
-from ..capture.durations import seconds
-from ..capture.reading import catch_up
+from .._config import settings
+from .._config.settings import catch_up, seconds
 from . import output
 from .common import BadInput, CheckFailed, existing_ledger
 from .integrity import latest_checkpoint
@@ -28,7 +27,7 @@ def ledger() -> None:
 @click.option("--idle-timeout", metavar="DURATION", help="Exit after this long with no work. By default, never.")
 def serve(idle_timeout: str | None) -> None:
     """Run the ledger process in the foreground, as a service would."""
-    from auditable_ledger.server import Server
+    from auditable_ledger.sidecar import Server
 
     try:
         idle = None if idle_timeout is None else seconds(idle_timeout, "--idle-timeout")
@@ -64,7 +63,7 @@ def status(as_json: bool) -> None:
 
 
 def _publishing(directory: Directory) -> dict[str, object]:
-    from auditable_ledger.publishing import progress_of
+    from auditable_ledger.server.publish import progress_of
 
     last = progress_of(directory)
     if last.size is None and last.error is None:
@@ -94,7 +93,7 @@ def recover() -> None:
 @output.json_option
 def publish(to: str | None, command: str | None, every: str | None, off: bool, as_json: bool) -> None:
     """Have the ledger process send checkpoints elsewhere, starting now. With no option, show the schedule."""
-    from auditable_ledger import publishing
+    from auditable_ledger.server import publish as publishing
 
     directory = existing_ledger().directory
     if off and (to or command or every):
@@ -133,7 +132,7 @@ def publish(to: str | None, command: str | None, every: str | None, off: bool, a
 @output.json_option
 def backup(directory: Path, no_key: bool, as_json: bool) -> None:
     """Copy the ledger to a new DIRECTORY while agents write, and verify the copy."""
-    from auditable_ledger.backup import back_up
+    from auditable_ledger.audit.backup import back_up
 
     source = existing_ledger().directory
     catch_up()
@@ -157,7 +156,7 @@ def backup(directory: Path, no_key: bool, as_json: bool) -> None:
 @click.argument("backup", type=click.Path(exists=True))
 def restore(backup: str) -> None:
     """Put a BACKUP in the ledger's place, or into a fleet's empty database. Gates refuse until `ledger recover`."""
-    from auditable_ledger.backup import restore
+    from auditable_ledger.audit.backup import restore
 
     client, aside = settings.client(), None
     # What is expected is the backup, since the ledger itself may be gone.
@@ -167,7 +166,7 @@ def restore(backup: str) -> None:
     client.directory.on_create = lambda: None
     try:
         if isinstance(client.directory, FleetDirectory):
-            from auditable_ledger.fleet import restoring
+            from auditable_ledger.postgres import restoring
 
             verified = restoring.restore(source, client.directory)
         else:
@@ -189,7 +188,7 @@ def migrate(as_json: bool) -> None:
     directory = client.directory
     if not isinstance(directory, FleetDirectory):
         raise BadInput("say where the ledger goes: set AUDITABLE_STORE to postgresql://USER:PASSWORD@HOST/DATABASE.")
-    from auditable_ledger.fleet import migration
+    from auditable_ledger.postgres import migration
 
     try:
         moved = migration.migrate(directory, client.stop)

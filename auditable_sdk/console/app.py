@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from auditable_ledger.errors import LedgerError
 
-from ..capture.reading import catch_up
-from ..gate.errors import LedgerUnavailable
+from .._config.settings import catch_up
+from .._gate.errors import LedgerUnavailable
 from ..report.audit.picture import STYLESHEET
 from . import integrity, resources, reviews, run_list, runs, sql
 from .guard import Guard

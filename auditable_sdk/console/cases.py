@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from auditable_ledger.record import decode_detail, decode_states
+from auditable_ledger.tlog.record import decode_detail, decode_states
 
-from ..gate.changes import Path
-from ..gate.definition import registry
-from ..gate.errors import LedgerUnavailable
-from ..gate.recorded import Moment
-from ..gate.review_queue import IN_DOUBT, answers, digest, doubt_of, live_states
+from .._gate.definition import registry
+from .._gate.errors import LedgerUnavailable
+from .._gate.recorded import Moment
+from .._recovery.review_queue import IN_DOUBT, answers, digest, doubt_of, live_states
+from .._values.diff import Path
 from ..report.audit.comparing import compare
 from ..report.audit.model import MOMENTS, Comparison
 from .display import exact, written

@@ -12,7 +12,7 @@ from markupsafe import Markup, escape
 
 from auditable_ledger import clock
 
-from ..gate.review_queue import standing
+from .._recovery.review_queue import standing
 from ..report.audit.words import INVISIBLE, amount, count, pieces, when
 
 # Controls, lone surrogates, and what is invisible or reorders text, as it could a payee's name.

@@ -8,10 +8,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from auditable_ledger import clock, saved
-from auditable_ledger.checkpoint import BadNote
+from auditable_ledger.audit.verify import lineage_of, snapshot
 from auditable_ledger.errors import LedgerError, VerificationError
-from auditable_ledger.signers import fleet_of
-from auditable_ledger.verify import lineage_of, snapshot
+from auditable_ledger.tlog.keyring import fleet_of
+from auditable_ledger.tlog.note import BadNote
 
 from .. import evidence
 from ..report import checks

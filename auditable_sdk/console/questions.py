@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-from auditable_ledger.checkpoint import BadNote, VerifierKey
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import VerificationError
+from auditable_ledger.tlog.note import BadNote, VerifierKey
 
-from ..capture import settings
+from .._config import settings
 from ..integrations import confined
 from ..integrations.confined import Json
 
@@ -35,7 +35,7 @@ def _cell(value: Any, longest: int) -> Any:
 
 
 def _verified(request: Json, directory: Directory) -> Json:
-    from auditable_ledger.verify import verify
+    from auditable_ledger.audit.verify import verify
 
     try:
         key = VerifierKey.parse(request["key"]) if request["key"] else None

@@ -11,10 +11,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from auditable_ledger import reader
-from auditable_ledger.querying import TookTooLong
+from auditable_ledger.postgres.query import TookTooLong
 
+from .._recovery.review_queue import standing
 from ..analysis.blame import blame
-from ..gate.review_queue import standing
 from .site import PAGE, Row, number, site_of, text
 
 _END = "\U0010ffff"

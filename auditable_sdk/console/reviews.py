@@ -8,9 +8,9 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from ..gate import review
-from ..gate.errors import LedgerUnavailable
-from ..gate.review_queue import IN_DOUBT
+from .._gate.errors import LedgerUnavailable
+from .._recovery import review
+from .._recovery.review_queue import IN_DOUBT
 from .cases import Case, cases
 from .display import link
 from .site import LAST_SEQ, PAGE, Row, Site, StillWorking, number, site_of, text

@@ -13,9 +13,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from auditable_ledger.stores.schema import FAILED, REFUSED, REVERSED, UNFINISHED
+from auditable_ledger.schema.tables import FAILED, REFUSED, REVERSED, UNFINISHED
 
-from ..gate.review_queue import DOUBTFUL, standing
+from .._recovery.review_queue import DOUBTFUL, standing
 from ..report.endings import CRASHED, ending
 from .site import LAST_SEQ, PAGE, SEQS, Row, Site, number, site_of, text
 

@@ -15,10 +15,10 @@ from starlette.responses import HTMLResponse
 
 from auditable_ledger import clock, reader
 from auditable_ledger.errors import LedgerError
-from auditable_ledger.stores.schema import RARE, WAITING
+from auditable_ledger.schema.tables import RARE, WAITING
 
-from ..capture import settings
-from ..gate.review_queue import UNASKED
+from .._config import settings
+from .._recovery.review_queue import UNASKED
 from ..integrations import confined
 from ..report.checks import last_failure
 from . import display

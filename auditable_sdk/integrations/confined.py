@@ -19,8 +19,8 @@ from auditable_ledger import reader
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import LedgerError
 
-from ..capture import settings
-from ..capture.reading import catch_up
+from .._config import settings
+from .._config.settings import catch_up
 
 Json = dict[str, Any]
 

@@ -12,16 +12,14 @@ from typing import Any
 from auditable_ledger import clock
 from auditable_ledger.errors import LedgerError
 
-from ..capture import settings
-from ..capture.context import RUN_SCOPE, Frame
-from ..capture.declarations import Declaration
-from ..capture.host_calls import HostCall
-from ..capture.hosted import Hosted
-from ..capture.resources import MAX_NAME, storable
-from ..capture.wrapping import Target
-from ..gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
-from ..gate.outcomes import looks_like_an_error
-from .refusals import explain
+from .._config import settings
+from .._context import RUN_SCOPE, Frame, HostCall
+from .._gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
+from .._gate.outcomes import looks_like_an_error
+from .._tracing.hosted import Hosted
+from .._tracing.resources import MAX_NAME, Declaration, storable
+from .._tracing.wrapping import Target
+from ._host import explain
 
 Json = dict[str, Any]
 

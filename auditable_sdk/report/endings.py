@@ -5,7 +5,7 @@ from typing import Any
 
 from auditable_ledger.reader import Query
 
-from ..gate import errors
+from .._gate import errors
 
 _REFUSALS = tuple(
     f"{name}:" for name, cls in vars(errors).items() if isinstance(cls, type) and issubclass(cls, errors.ActionRefused)

@@ -7,8 +7,8 @@ import signal
 
 def main(path: str, idle_timeout: str, start_lock: str) -> None:
     from .address import STORE_VARIABLE
-    from .fleet_directory import located
-    from .server import Server
+    from .postgres.directory import located
+    from .sidecar import Server
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     directory = located(path, os.environ.get(STORE_VARIABLE))

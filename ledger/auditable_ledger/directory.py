@@ -113,7 +113,7 @@ class Directory:
         """Every key of a ledger, rotated or a host's, has one name, with which its checkpoints begin."""
         if not self.expect:
             return
-        from .checkpoint import BadNote, VerifierKey  # cryptography is slow to import
+        from .tlog.note import BadNote, VerifierKey  # cryptography is slow to import
 
         try:
             wanted = VerifierKey.parse(self.expect).name

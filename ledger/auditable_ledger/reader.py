@@ -8,9 +8,9 @@ from typing import Any
 
 from .directory import Directory
 from .errors import LedgerError, QueryError
-from .locks import backing_sqlite
-from .querying import ONE_SELECT, TABLES
-from .stores.sqlite import SqliteStore, connect_empty, connect_readonly
+from .postgres.query import ONE_SELECT, TABLES
+from .sqlite.store import SqliteStore, connect_empty, connect_readonly
+from .system import backing_sqlite
 
 Params = Sequence[Any] | Mapping[str, Any]
 Query = Callable[[str, Params], Iterator[dict[str, Any]]]
@@ -24,7 +24,7 @@ def _authorise(action: int, name: str | None, *_: str | None) -> int:
 
 def preload(directory: Directory) -> None:
     """Import now what the first query would."""
-    importlib.import_module(f"{__package__}.querying.pool" if directory.store else "sqlite_utils")
+    importlib.import_module(f"{__package__}.postgres.query.pool" if directory.store else "sqlite_utils")
 
 
 def rows(directory: Directory | None, sql: str, params: Params = ()) -> Iterator[dict[str, Any]]:
@@ -40,7 +40,7 @@ def reading(directory: Directory | None, seconds: float | None = None, *, by_ind
     by_index: the statements are our own, each written to follow indexes. PostgreSQL is held to that.
     """
     if directory and directory.store:
-        from .querying.pool import session_with  # the driver is slow to import
+        from .postgres.query.pool import session_with  # the driver is slow to import
 
         with session_with(directory.store, seconds, by_index) as session:
             yield session.query

@@ -13,8 +13,8 @@ from report import heading, ratio
 
 from auditable_ledger import clock
 from auditable_ledger.directory import Directory
-from auditable_ledger.record import Body, Change, Detail, Entry, Step, Touch
-from auditable_ledger.solo import SoloWriter
+from auditable_ledger.sqlite.sequencer import SoloWriter
+from auditable_ledger.tlog.record import Body, Change, Detail, Entry, Step, Touch
 
 RUN_RECORDS = 20
 LONG_RUN = 5000

@@ -9,17 +9,19 @@ import time
 from msgspec import Raw
 from report import heading, megabytes, ratio
 
-from auditable_ledger import bundle, clock, protocol
-from auditable_ledger.client import Client
+from auditable_ledger import clock
+from auditable_ledger.audit import bundle
+from auditable_ledger.client.client import Client
 from auditable_ledger.directory import Directory
-from auditable_ledger.record import Body, Detail, Entry, Step, Touch
-from auditable_ledger.solo import SoloWriter
+from auditable_ledger.ipc import protocol
+from auditable_ledger.sqlite.sequencer import SoloWriter
+from auditable_ledger.tlog.record import Body, Detail, Entry, Step, Touch
 
 RUN_RECORDS = 20
 VERIFY = """
 import sys, time
 from auditable_ledger.directory import Directory
-from auditable_ledger.verify import verify
+from auditable_ledger.audit.verify import verify
 start = time.process_time()
 verify(Directory(sys.argv[1]))
 print(time.process_time() - start, flush=True)

@@ -12,9 +12,9 @@ from workers import Worker, during, ingest
 
 sys.path.append(str(Path(__file__).parents[1]))
 import postgres
-from auditable_ledger.client import Client
-from auditable_ledger.fleet_directory import located
-from auditable_ledger.stores.postgres_schema import COLUMNS
+from auditable_ledger.client.client import Client
+from auditable_ledger.postgres.ddl import COLUMNS
+from auditable_ledger.postgres.directory import located
 
 SIDECARS = 1, 2, 4
 EVIDENCE = "records", "payloads"

@@ -6,7 +6,7 @@ import statistics
 from report import heading, latency, megabytes, p99, ratio, stop_ledger
 from workers import Worker, during
 
-from auditable_ledger.client import Client
+from auditable_ledger.client.client import Client
 from auditable_ledger.directory import Directory
 
 # Calls at a time, and the seconds before each lot.

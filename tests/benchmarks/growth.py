@@ -12,8 +12,8 @@ from workers import Worker, ingest
 
 from auditable_ledger import clock
 from auditable_ledger.directory import Directory
-from auditable_ledger.record import Body, Change, Detail, Entry, Step, Touch, encode
-from auditable_ledger.solo import SoloWriter
+from auditable_ledger.sqlite.sequencer import SoloWriter
+from auditable_ledger.tlog.record import Body, Change, Detail, Entry, Step, Touch, encode
 
 CLIENTS = 4
 ROUNDS = 5

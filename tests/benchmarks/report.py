@@ -4,7 +4,7 @@ import statistics
 import subprocess
 from pathlib import Path
 
-from auditable_ledger.client import Client
+from auditable_ledger.client.client import Client
 from auditable_ledger.directory import Directory
 
 

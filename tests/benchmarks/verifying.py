@@ -17,16 +17,16 @@ TARGET = 0.5
 SUBJECT = """
 import json, re, sqlite3, sys, time
 from hashlib import sha256
-from auditable_ledger import protocol
-from auditable_ledger.client import Client
-from auditable_ledger.fleet_directory import located
-from auditable_ledger.verify import verify
+from auditable_ledger.ipc import protocol
+from auditable_ledger.client.client import Client
+from auditable_ledger.postgres.directory import located
+from auditable_ledger.audit.verify import verify
 
 what, path, url = sys.argv[1:]
 directory = located(path, url)
 if url:
     import psycopg
-    from auditable_ledger.fleet.migration import migrate
+    from auditable_ledger.postgres.migration import migrate
 
 def bare():
     if url:

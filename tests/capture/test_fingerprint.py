@@ -22,7 +22,7 @@ import pydantic
 import pytest
 
 import auditable_sdk as audit
-from auditable_sdk.capture.fingerprint import fingerprint
+from auditable_sdk._values.digest import fingerprint
 from support import allow
 
 NOON = dt.datetime(2026, 1, 2, 12, tzinfo=dt.UTC)

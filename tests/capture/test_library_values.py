@@ -27,12 +27,12 @@ from sqlalchemy import orm
 from sqlalchemy.ext.mutable import MutableDict
 
 import support
-from auditable_sdk.capture import kinds
-from auditable_sdk.capture.codec import capture, unrecordable
-from auditable_sdk.capture.copies import clone
-from auditable_sdk.capture.fingerprint import fingerprint
-from auditable_sdk.capture.restore import Classes, restore
-from auditable_sdk.capture.unavailable import ValueUnavailable
+from auditable_sdk._values import kinds
+from auditable_sdk._values.copy import clone
+from auditable_sdk._values.decode import Classes, restore
+from auditable_sdk._values.digest import fingerprint
+from auditable_sdk._values.encode import capture, unrecordable
+from auditable_sdk._values.unavailable import ValueUnavailable
 
 
 class Base(orm.DeclarativeBase):
@@ -280,7 +280,7 @@ def test_another_process_reads_a_stripe_object_and_imports_nothing(imported):
     recorded = capture(refund(metadata={"ticket": "T"}), [])
     printed = support.python(f"""
 import sys
-from auditable_sdk.capture.restore import Classes, restore
+from auditable_sdk._values.decode import Classes, restore
 {imported}
 classes, before = Classes(lambda: None), set(sys.modules)
 value = restore({bytes(recorded.json)!r}, {recorded.marks!r}, classes)

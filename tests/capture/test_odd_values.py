@@ -14,10 +14,10 @@ import pytest
 
 import auditable_sdk as audit
 import support
-from auditable_sdk.capture.codec import capture, describe
-from auditable_sdk.capture.copies import clone
-from auditable_sdk.capture.fingerprint import fingerprint
-from auditable_sdk.capture.redaction import Redactor
+from auditable_sdk._values.copy import clone
+from auditable_sdk._values.digest import fingerprint
+from auditable_sdk._values.encode import capture, describe
+from auditable_sdk._values.redact import Redactor
 from support import allow, column
 
 

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 
 import auditable_sdk as audit
 import support
-from auditable_sdk.capture import codec
-from auditable_sdk.capture.codec import capture
-from auditable_sdk.capture.redaction import TOKENS, Redactor
-from auditable_sdk.capture.walk import MAX_CHARACTERS, Walk
+from auditable_sdk._values import encode
+from auditable_sdk._values.encode import capture
+from auditable_sdk._values.redact import TOKENS, Redactor
+from auditable_sdk._values.walk import MAX_CHARACTERS, Walk
 from support import allow, column
 
 CORE = "Zq7Dummy4Tests9Only2Xw5Abc8Def3Gh"
@@ -197,7 +197,7 @@ def test_quick_capture_agrees_with_the_careful_walk(value, depth):
         walk = Walk(Thorough(), known, True)
         plain = walk.value(value)
     for _ in range(2):  # the first capture teaches the quickest path these keys
-        quick = codec.capture(value, [])
+        quick = encode.capture(value, [])
         assert (json.loads(bytes(quick.json)), quick.marks) == (plain, walk.marks)
 
 

@@ -17,8 +17,8 @@ import pydantic
 import pytest
 
 import auditable_sdk as audit
-from auditable_sdk.capture.codec import capture
-from auditable_sdk.capture.resources import Template
+from auditable_sdk._tracing.resources import Template
+from auditable_sdk._values.encode import capture
 from support import allow, column
 
 pytestmark = pytest.mark.usefixtures("ledger")
@@ -284,7 +284,7 @@ def definition(kind, amount):
 
 @pytest.fixture
 def module(tmp_path, monkeypatch):
-    from auditable_sdk.capture import sources
+    from auditable_sdk._tracing import sources
 
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sources, "registry", {})

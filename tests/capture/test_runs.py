@@ -10,7 +10,7 @@ import pytest
 
 import auditable_sdk as audit
 import support
-from auditable_sdk.capture.durations import seconds
+from auditable_sdk._config.settings import seconds
 from support import allow, column
 
 pytestmark = pytest.mark.usefixtures("ledger")

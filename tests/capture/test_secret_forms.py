@@ -10,9 +10,9 @@ import types
 import pytest
 
 import auditable_sdk as audit
-from auditable_sdk.capture.codec import capture, describe
-from auditable_sdk.capture.redaction import Redactor
-from auditable_sdk.capture.walk import Walk
+from auditable_sdk._values.encode import capture, describe
+from auditable_sdk._values.redact import Redactor
+from auditable_sdk._values.walk import Walk
 from support import column
 
 X = "Zq81mmT0aa"

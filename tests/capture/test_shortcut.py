@@ -6,7 +6,8 @@ import itertools
 from decimal import Decimal
 
 import auditable_sdk as audit
-from auditable_sdk.capture import codec, recording, tools
+from auditable_sdk._tracing import decorators, span
+from auditable_sdk._values import encode
 
 SECRET = "Zq7Dummy4Tests9Only"
 VALUES = [None, "plain", {"a": [1, 2.5, "b"]}, Decimal(1), "\ud800", f"pwd={SECRET}", {"password": SECRET}, SECRET]
@@ -30,7 +31,7 @@ def exercise():
     for value, ending in itertools.product(VALUES, ["learn", "raise", "await", *range(len(VALUES))]):
 
         def call(value=value, ending=ending):
-            codec._failures.clear()  # it goes by id, so a later exception may be masked once more by chance
+            encode._failures.clear()  # it goes by id, so a later exception may be masked once more by chance
             with contextlib.suppress(KeyError):
                 result = work(value, result=ending) if isinstance(ending, int) else work(value, ending)
                 return asyncio.run(result) if ending == "await" else result
@@ -43,10 +44,10 @@ def exercise():
 
 def test_records_are_the_same_either_way(ledger, monkeypatch):
     begun = []
-    monkeypatch.setattr(tools, "begin", lambda *args: begun.append(1) or recording.begin(*args))
+    monkeypatch.setattr(decorators, "begin", lambda *args: begun.append(1) or span.begin(*args))
     exercise()
     with_shortcut = len(begun)
-    monkeypatch.setattr(tools, "shortened", lambda tool, long_way, finish: long_way)
+    monkeypatch.setattr(decorators, "shortened", lambda tool, long_way, finish: long_way)
     exercise()
     assert with_shortcut < len(begun) - with_shortcut - 50  # so it was taken
     rows = audit.query("""

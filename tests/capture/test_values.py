@@ -22,11 +22,11 @@ from hypothesis import strategies as st
 
 import auditable_sdk as audit
 import support
-from auditable_sdk.capture.codec import capture
-from auditable_sdk.capture.copies import clone
-from auditable_sdk.capture.fingerprint import fingerprint
-from auditable_sdk.capture.restore import Classes, restore
-from auditable_sdk.capture.unavailable import ValueUnavailable, noting_uses
+from auditable_sdk._values.copy import clone
+from auditable_sdk._values.decode import Classes, restore
+from auditable_sdk._values.digest import fingerprint
+from auditable_sdk._values.encode import capture
+from auditable_sdk._values.unavailable import ValueUnavailable, noting_uses
 from support import allow, column
 
 PARIS = ZoneInfo("Europe/Paris")

@@ -11,8 +11,8 @@ import auditable_sdk as audit
 import support
 from auditable_ledger.directory import Directory
 from auditable_sdk import evidence
+from auditable_sdk._gate import definition
 from auditable_sdk.console import sql
-from auditable_sdk.gate import definition
 from auditable_sdk.report.audit import build
 from auditable_sdk.testing import throwaway_ledger
 from books import Books

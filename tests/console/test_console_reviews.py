@@ -9,7 +9,8 @@ import pytest
 import auditable_sdk as audit
 import support
 from auditable_sdk import evidence
-from auditable_sdk.gate import definition, review
+from auditable_sdk._gate import definition
+from auditable_sdk._recovery import review
 from console_scene import Page, console, decide, form_of, visitor
 
 

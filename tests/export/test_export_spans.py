@@ -14,8 +14,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 import auditable_sdk as audit
 from auditable_ledger import clock
-from auditable_ledger.record import Body, Change, Entry, Step
-from auditable_sdk.capture.recording import observe
+from auditable_ledger.tlog.record import Body, Change, Entry, Step
+from auditable_sdk._tracing.span import observe
 from auditable_sdk.cli import main
 from auditable_sdk.report.audit import build
 from auditable_sdk.report.export import records, settings

@@ -10,17 +10,17 @@ from msgspec import Raw
 import auditable_sdk as audit
 from auditable_ledger import clock
 from auditable_ledger.errors import Locked, Unavailable
-from auditable_ledger.fleet import leases
-from auditable_ledger.fleet.roster import roster
-from auditable_ledger.fleet.service import FleetService
-from auditable_ledger.fleet.writer import FleetWriter
-from auditable_ledger.fleet_directory import located
-from auditable_ledger.leases import Holder, alive, leases_of
-from auditable_ledger.protocol import Lease
-from auditable_ledger.record import Body, Change, Entry
-from auditable_ledger.service import LARGE_BATCH
-from auditable_ledger.spool import Spool
-from auditable_ledger.stores import questions
+from auditable_ledger.ipc.leases import Holder, alive, leases_of
+from auditable_ledger.ipc.protocol import Lease
+from auditable_ledger.ipc.spool import Spool
+from auditable_ledger.postgres import leases
+from auditable_ledger.postgres.directory import located
+from auditable_ledger.postgres.roster import roster
+from auditable_ledger.postgres.sequencer import FleetWriter
+from auditable_ledger.postgres.service import FleetService
+from auditable_ledger.schema import questions
+from auditable_ledger.server.service import LARGE_BATCH
+from auditable_ledger.tlog.record import Body, Change, Entry
 from auditable_sdk.testing import throwaway_ledger
 from postgres import execute
 from support import allow, client, statuses, verified, wait_until

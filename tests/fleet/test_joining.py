@@ -11,10 +11,10 @@ import auditable_sdk as audit
 import postgres
 from auditable_ledger.address import Address
 from auditable_ledger.errors import Unavailable
-from auditable_ledger.fleet.roster import roster
-from auditable_ledger.fleet.writer import FleetWriter
-from auditable_ledger.fleet_directory import located
-from auditable_ledger.stores.postgres_connection import connect
+from auditable_ledger.postgres.connection import connect
+from auditable_ledger.postgres.directory import located
+from auditable_ledger.postgres.roster import roster
+from auditable_ledger.postgres.sequencer import FleetWriter
 from auditable_sdk.cli import main
 from auditable_sdk.integrations.mcp_proxy.child import Child
 from auditable_sdk.testing import throwaway_ledger
@@ -53,7 +53,7 @@ def test_the_address_alone_joins_a_host_with_a_key_of_its_own(on):
 def test_hosts_that_start_at_once_make_one_ledger(new_host, store):
     hosts = [new_host(AUDITABLE_MODE="embedded") for _ in range(3)]
     code = """
-        import auditable_ledger.fleet.service
+        import auditable_ledger.postgres.service
         audit.configure(timeout=60)
         print(flush=True), input()
         print(audit.gate(policy=lambda state, action: (True, ""), key="once")(lambda: os.getpid())())

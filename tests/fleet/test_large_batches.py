@@ -7,14 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec import Raw
 
-from auditable_ledger import batch, clock
-from auditable_ledger.fleet.service import FleetService
-from auditable_ledger.fleet_directory import located
-from auditable_ledger.record import Body, Entry, Step
-from auditable_ledger.spool import Spool
-from auditable_ledger.stores.fitting import fit
-from auditable_ledger.stores.postgres_lookups import present
-from auditable_ledger.verify import verify
+from auditable_ledger import clock
+from auditable_ledger.audit.verify import verify
+from auditable_ledger.ipc.spool import Spool
+from auditable_ledger.postgres.directory import located
+from auditable_ledger.postgres.fitting import fit
+from auditable_ledger.postgres.service import FleetService
+from auditable_ledger.postgres.store import present
+from auditable_ledger.server import sequencer
+from auditable_ledger.tlog.record import Body, Entry, Step
 from postgres import execute
 
 
@@ -83,8 +84,8 @@ def test_two_ids_that_are_one_in_the_tables_do_not_stop_their_batch(new_service,
 
 @pytest.mark.parametrize("others_write", [False, True])
 def test_a_host_chains_ahead_only_while_no_other_moves_the_head(new_service, store, monkeypatch, others_write):
-    flooding, other, made, foresee = new_service("a"), new_service("b"), [], batch.Foreseen.__init__
-    monkeypatch.setattr(batch.Foreseen, "__init__", lambda *args: made.append(foresee(*args)))
+    flooding, other, made, foresee = new_service("a"), new_service("b"), [], sequencer.Foreseen.__init__
+    monkeypatch.setattr(sequencer.Foreseen, "__init__", lambda *args: made.append(foresee(*args)))
     with contextlib.closing(Spool(flooding.directory)) as spool:
         for _ in range(12):
             spool.append(step(size=150_000))

@@ -13,7 +13,7 @@ import pytest
 import auditable_sdk as audit
 import outside_verifier
 from auditable_ledger import faults
-from auditable_ledger.stores import schema
+from auditable_ledger.schema import tables as schema
 from auditable_sdk import evidence
 from commands_in_process import run, run_json
 from postgres import execute
@@ -91,7 +91,7 @@ def test_spooled_records_and_awkward_names_follow_and_an_erasure_takes_the_old_f
         evidence.erase(text="Yusuf", by="privacy")
         would = evidence.erase(text="Zelda", resource=long, by="privacy", dry_run=True)
         stop_ledger()
-        code = "from auditable_ledger.client import Client; Client.wake = Client.close = lambda _: None"
+        code = "from auditable_ledger.client.client import Client; Client.wake = Client.close = lambda _: None"
         python(f"{code}; audit.tool(lambda: 'spooled')()")
         assert client().directory.segments()
     with host("a", store, AUDITABLE_JOIN="admitted"):

@@ -7,7 +7,7 @@ import pytest
 
 import postgres
 import support
-from auditable_ledger.verify import verify
+from auditable_ledger.audit.verify import verify
 from support import finish, wait_until
 
 INVOICES, AMOUNT = 60, 70

@@ -10,7 +10,7 @@ import postgres
 import support
 from auditable_ledger import reader
 from auditable_ledger.errors import QueryError
-from auditable_ledger.querying import statement
+from auditable_ledger.postgres.query import statement
 from auditable_sdk.testing import throwaway_ledger
 
 CALLS = [

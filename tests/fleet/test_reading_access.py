@@ -10,8 +10,8 @@ import postgres
 import support
 from auditable_ledger import reader
 from auditable_ledger.errors import LedgerError, QueryError, Unavailable
-from auditable_ledger.fleet_directory import located
-from auditable_ledger.querying import TookTooLong, pool
+from auditable_ledger.postgres.directory import located
+from auditable_ledger.postgres.query import TookTooLong, pool
 from auditable_sdk.testing import throwaway_ledger
 from commands_in_process import run, run_json
 
@@ -221,7 +221,7 @@ def test_reader_holds_no_transaction_between_statements_and_soon_no_connection(p
 
 def test_forked_child_leaves_its_parents_connection_alone(url):
     code = """
-    from auditable_ledger.querying import pool
+    from auditable_ledger.postgres.query import pool
     def backend():
         audit.query("select 1")
         return pool._pool.idle[-1][0].raw.info.backend_pid

@@ -8,8 +8,8 @@ import auditable_sdk as audit
 import console_scene
 import support
 from auditable_ledger import reader
-from auditable_ledger.querying.session import Session
-from auditable_ledger.stores.schema import INDEXES
+from auditable_ledger.postgres.query.session import Session
+from auditable_ledger.schema.tables import INDEXES
 from auditable_sdk.testing import throwaway_ledger
 
 LISTS = "reviews", "decided", "runs", "runs?show=review", "runs?show=doubt", "runs?show=blocked", "runs?q=pay"

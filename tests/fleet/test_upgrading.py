@@ -8,9 +8,9 @@ import pytest
 
 import auditable_sdk as audit
 import support
+from auditable_ledger.audit.verify import verify
 from auditable_ledger.errors import VerificationError
-from auditable_ledger.stores import schema
-from auditable_ledger.verify import verify
+from auditable_ledger.schema import tables as schema
 from commands_in_process import run, run_json
 from postgres import execute
 from support import ROOT, client, column, python, verified

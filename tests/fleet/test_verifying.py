@@ -6,8 +6,8 @@ import pytest
 import auditable_sdk as audit
 import outside_verifier
 import postgres
+from auditable_ledger.audit.verify import verify
 from auditable_ledger.errors import VerificationError
-from auditable_ledger.verify import verify
 from commands_in_process import run, run_json
 from postgres import execute
 from support import client, echo, verified

@@ -17,9 +17,9 @@ from langgraph.types import Command, interrupt
 
 import auditable_sdk as audit
 from agent_hosts import HOSTS, loop
+from auditable_sdk.integrations._host import explain
 from auditable_sdk.integrations.langchain import AuditMiddleware
 from auditable_sdk.integrations.langgraph import instrument
-from auditable_sdk.integrations.refusals import explain
 from chats import HELLO, THREAD, both_ways, call, held, links, model, runs, step, tool_results, touched
 from support import allow, column, deny, needs_approval, open_reviews, statuses, verified
 

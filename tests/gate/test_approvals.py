@@ -6,7 +6,7 @@ from sqlalchemy import create_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 import auditable_sdk as audit
-from auditable_sdk.gate import review, review_queue
+from auditable_sdk._recovery import review, review_queue
 from books import Books
 from support import allow, column, needs_approval, open_reviews, statuses, verified
 

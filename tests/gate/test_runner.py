@@ -3,7 +3,7 @@
 import asyncio
 import threading
 
-from auditable_sdk.gate.runner import AsyncRunner
+from auditable_sdk._gate.runner import AsyncRunner
 from support import python, statuses, wait_until
 
 

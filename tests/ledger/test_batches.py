@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from auditable_ledger.merkle import Frontier, leaf_hash
-from auditable_ledger.record import Body, Entry, Step, chained, drafted
-from auditable_ledger.stores import questions, schema
-from auditable_ledger.stores.sqlite import SqliteStore, connect_empty
+from auditable_ledger.schema import questions
+from auditable_ledger.schema import tables as schema
+from auditable_ledger.sqlite.store import SqliteStore, connect_empty
+from auditable_ledger.tlog.merkle import Frontier, leaf_hash
+from auditable_ledger.tlog.record import Body, Entry, Step, chained, drafted
 
 
 @given(st.lists(st.integers(0, 40), max_size=8))

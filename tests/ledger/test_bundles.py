@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import auditable_sdk as audit
 import outside_verifier
 from auditable_ledger import saved
-from auditable_ledger.bundle import parsing
+from auditable_ledger.audit import parsing
 from auditable_sdk import evidence
 from auditable_sdk.testing import throwaway_ledger
 from commands_in_process import run, run_json

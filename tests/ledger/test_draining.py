@@ -11,12 +11,16 @@ import pytest
 from msgspec import Raw
 from msgspec.structs import replace
 
-from auditable_ledger import batch, clock, draining, erasure, intake, protocol, solo_service, spool
+from auditable_ledger import clock
+from auditable_ledger.audit.verify import verify
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import Unavailable
-from auditable_ledger.record import Body, Change, Detail, Entry, Step, Touch
-from auditable_ledger.solo_service import SoloService
-from auditable_ledger.verify import verify
+from auditable_ledger.ipc import protocol, spool
+from auditable_ledger.server import ingest, sequencer
+from auditable_ledger.sqlite import erasure
+from auditable_ledger.sqlite import service as solo_service
+from auditable_ledger.sqlite.service import SoloService
+from auditable_ledger.tlog.record import Body, Change, Detail, Entry, Step, Touch
 
 
 def call(number, size=10, run="r"):
@@ -83,8 +87,8 @@ def begin_backlog(service, outbox, entries):
 
 @pytest.fixture
 def written_as_foreseen(monkeypatch):
-    sizes, write = [], batch.Foreseen.write
-    monkeypatch.setattr(batch.Foreseen, "write", lambda self, store: sizes.append(len(self)) or write(self, store))
+    sizes, write = [], sequencer.Foreseen.write
+    monkeypatch.setattr(sequencer.Foreseen, "write", lambda self, store: sizes.append(len(self)) or write(self, store))
     return sizes
 
 
@@ -183,7 +187,7 @@ READS = Detail([Touch("s", f"doc/{number}", "read", "declared", clock.now()) for
     ids=["tiny", "plain", "emoji", "reads"],
 )
 def test_a_batch_is_limited_by_the_memory_that_its_records_take(service, outbox, monkeypatch, fields, most):
-    monkeypatch.setattr(draining, "_MOST_WEIGHT", 300_000)
+    monkeypatch.setattr(ingest, "_MOST_WEIGHT", 300_000)
     for number in range(3 * most):
         outbox.append(replace(call(number), **fields))
     service.intake.refresh()
@@ -236,7 +240,7 @@ def test_a_process_that_can_start_no_thread_still_drains(service, outbox, monkey
 
 
 def test_a_full_segment_is_watched_until_its_process_closes_it(service, outbox, monkeypatch):
-    monkeypatch.setattr(intake, "SEGMENT_BYTES", 1)
+    monkeypatch.setattr(ingest, "SEGMENT_BYTES", 1)
     for number in range(3):
         outbox.append(call(number))
         assert len(drain(service)) == number + 1

@@ -74,7 +74,7 @@ def test_an_embedded_writers_thread_is_wholly_gone_before_a_fork():
     """A child would inherit any lock that the thread's clean-up in C still held."""
     code = """
     import ctypes, threading
-    from auditable_ledger.launch import _join
+    from auditable_ledger.client.spawn import _join
     libc, key = ctypes.CDLL(None), ctypes.c_uint()
     libc.pthread_key_create(ctypes.byref(key), libc.usleep)  # a clean-up that takes 0.1 s
     thread = threading.Thread(target=libc.pthread_setspecific, args=(key, ctypes.c_void_p(100_000)))
@@ -126,7 +126,7 @@ def test_forked_workers_record_everything_once_while_a_thread_writes(either):
 
 def test_a_spool_longer_than_one_segment_drains_in_order(sidecar):
     code = """
-    from auditable_ledger import spool
+    from auditable_ledger.ipc import spool
     spool.SEGMENT_BYTES = 1 << 20
     call = audit.tool(lambda n, padding: n)
     for n in range(600):
@@ -153,7 +153,7 @@ def test_a_damaged_spool_becomes_a_gap(ledger, damage, kept, cause):
 def test_records_wait_in_memory_while_the_disk_refuses_and_overflow_is_a_gap(sidecar):
     code = """
     import resource
-    from auditable_ledger import spool
+    from auditable_ledger.ipc import spool
     spool.MEMORY_BYTES = 20_000
     call = audit.tool(lambda n: n)
     call(0)

@@ -5,7 +5,7 @@ import pytest
 
 import auditable_sdk as audit
 from auditable_sdk import evidence
-from auditable_sdk.gate.backtest import backtest
+from auditable_sdk._recovery.replay import backtest
 from commands_in_process import run, run_json
 from support import (
     all_bytes,

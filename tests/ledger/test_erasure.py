@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import auditable_sdk as audit
-from auditable_ledger import clock, faults, protocol
+from auditable_ledger import clock, faults
 from auditable_ledger.errors import Conflict, Unavailable, VerificationError
-from auditable_ledger.record import OWN_KINDS, Body, Detail, Entry, Step
+from auditable_ledger.ipc import protocol
+from auditable_ledger.tlog.record import OWN_KINDS, Body, Detail, Entry, Step
 from auditable_sdk import evidence
 from auditable_sdk.testing import throwaway_ledger
 from commands_in_process import run, run_json

@@ -3,10 +3,10 @@
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from auditable_ledger.checkpoint import BadNote, Signer
 from auditable_ledger.errors import VerificationError
-from auditable_ledger.lineage import Lineage, endorsement_of, fleet_facts
-from auditable_ledger.record import StoredBody
+from auditable_ledger.tlog.keyring import Lineage, endorsement_of, fleet_facts
+from auditable_ledger.tlog.note import BadNote, Signer
+from auditable_ledger.tlog.record import StoredBody
 
 FIRST, HOST, STRANGER, DOOR = (Signer("auditable/test", Ed25519PrivateKey.generate()) for _ in range(4))
 

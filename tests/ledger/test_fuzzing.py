@@ -12,8 +12,9 @@ from msgspec import Raw
 
 import auditable_sdk as audit
 import mutations
-from auditable_ledger import clock, protocol, transport
-from auditable_ledger.record import Body, Change, Detail, Edge, Entry, Step, Touch, encode
+from auditable_ledger import clock
+from auditable_ledger.ipc import protocol, transport
+from auditable_ledger.tlog.record import Body, Change, Detail, Edge, Entry, Step, Touch, encode
 from auditable_sdk import evidence
 from commands_in_process import run
 from support import ROOT, allow, client, python, verified
@@ -28,7 +29,7 @@ for name, most in {CAPS}.items():
 sys.path.insert(0, {str(ROOT / "tests")!r})
 import mutations
 from auditable_ledger import saved
-from auditable_ledger.checkpoint import BadNote, Checkpoint, VerifierKey
+from auditable_ledger.tlog.note import BadNote, Checkpoint, VerifierKey
 from auditable_sdk import evidence
 
 def bundle(data):

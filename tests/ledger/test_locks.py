@@ -6,8 +6,8 @@ import signal
 import pytest
 
 import auditable_sdk as audit
-from auditable_ledger import locks, reader
-from auditable_ledger.leases import Holder, leases_of
+from auditable_ledger import reader, system
+from auditable_ledger.ipc.leases import Holder, leases_of
 from support import allow, client, echo, is_alive, python, start, statuses, verified, wait_until
 
 BOOK = """
@@ -105,7 +105,7 @@ def test_a_forked_child_neither_holds_nor_frees_nor_prolongs_its_parents_leases(
 
 
 def test_a_system_with_only_posix_locks_still_has_leases(sidecar, monkeypatch):
-    monkeypatch.setattr(locks, "_F_OFD_SETLK", None)
+    monkeypatch.setattr(system, "_F_OFD_SETLK", None)
     leases, holder = leases_of(client().directory), Holder()
     code = "from support import client; print(client().leases.is_free('seat'))"
     environment = os.environ | {"PYTHONPATH": os.path.dirname(os.path.dirname(__file__))}

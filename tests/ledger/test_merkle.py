@@ -5,8 +5,8 @@ from hashlib import sha256
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from auditable_ledger import merkle
-from auditable_ledger.checkpoint import BadNote, Checkpoint, Signer, VerifierKey, open_note
+from auditable_ledger.tlog import merkle
+from auditable_ledger.tlog.note import BadNote, Checkpoint, Signer, VerifierKey, open_note
 from support import shared
 
 

@@ -10,8 +10,9 @@ from decimal import Decimal
 import pytest
 
 import auditable_sdk as audit
-from auditable_ledger import launch, protocol, transport
-from auditable_ledger.server import Server
+from auditable_ledger.client import spawn
+from auditable_ledger.ipc import protocol, transport
+from auditable_ledger.sidecar import Server
 from commands_in_process import run
 from support import (
     allow,
@@ -65,7 +66,7 @@ def test_a_spool_deleted_just_before_exit_is_a_gap(sidecar):
 
 def test_a_sidecar_does_not_bring_a_deleted_ledger_back(sidecar):
     directory = client().directory
-    launch.spawn(directory, 30)
+    spawn.spawn(directory, 30)
     with open(directory.start_lock) as lock:
         shutil.rmtree(sidecar.dir)
         fcntl.flock(lock, fcntl.LOCK_SH)  # free once the sidecar listens or exits

@@ -17,8 +17,8 @@ BECOME = """
 import sqlite_utils, encodings.utf_8, cryptography.hazmat.primitives.serialization
 import cryptography.hazmat.backends.openssl.backend
 from auditable_ledger.directory import Directory
-from auditable_ledger.server import Server
-from auditable_ledger.verify import verify
+from auditable_ledger.sidecar import Server
+from auditable_ledger.audit.verify import verify
 from auditable_sdk import evidence
 os.setgroups([{group}]); os.setgid({user}); os.setuid({user}); os.umask(0o077)
 audit.configure(dir=sys.argv[1], mode="sidecar")

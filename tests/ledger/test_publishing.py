@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 import auditable_sdk as audit
-from auditable_ledger import publishing, server
+from auditable_ledger import sidecar as server
+from auditable_ledger.server import publish
 from commands_in_process import run, run_json
 from support import allow, cli, client, echo, python, stop_ledger, verified, wait_until
 
@@ -89,15 +90,15 @@ def test_a_failing_or_hanging_command_is_reported_and_holds_up_no_gate(ledger, t
         audit.gate(policy=allow)(lambda: "ran")() == "ran"
         and run_json("ledger", "status")["published_records"] == first
     )
-    monkeypatch.setattr(publishing, "COMMAND_SECONDS", 0.2)
+    monkeypatch.setattr(publish, "COMMAND_SECONDS", 0.2)
     Path("hang").unlink()
-    wait_until(lambda: publishing.progress_of(client().directory).size == first + 3)
+    wait_until(lambda: publish.progress_of(client().directory).size == first + 3)
     Path("hang").touch()
     echo(3)
-    wait_until(lambda: publishing.progress_of(client().directory).error)
+    wait_until(lambda: publish.progress_of(client().directory).error)
     assert "did not end within" in run("ledger", "status", exit=1)
     Path("hang").unlink()
-    wait_until(lambda: publishing.progress_of(client().directory).size == first + 4)
+    wait_until(lambda: publish.progress_of(client().directory).size == first + 4)
     run("ledger", "status")
 
 

@@ -11,8 +11,8 @@ import pytest
 import auditable_sdk as audit
 import support
 from auditable_ledger import clock
-from auditable_sdk.capture.context import Frame
-from auditable_sdk.capture.hosted import Hosted
+from auditable_sdk._context import Frame
+from auditable_sdk._tracing.hosted import Hosted
 from auditable_sdk.evidence import erase
 from support import allow, column, deny, echo, needs_approval
 

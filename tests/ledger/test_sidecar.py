@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import auditable_sdk as audit
-from auditable_ledger import transport
+from auditable_ledger.ipc import transport
 from auditable_sdk.testing import throwaway_ledger
 from support import (
     allow,

@@ -9,11 +9,11 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 import auditable_sdk as audit
-from auditable_ledger.checkpoint import Signer, VerifierKey
-from auditable_ledger.custody import read_key
 from auditable_ledger.errors import VerificationError
-from auditable_ledger.lineage import Lineage, endorsement_of
-from auditable_ledger.record import StoredBody
+from auditable_ledger.server.signing import read_key
+from auditable_ledger.tlog.keyring import Lineage, endorsement_of
+from auditable_ledger.tlog.note import Signer, VerifierKey
+from auditable_ledger.tlog.record import StoredBody
 from auditable_sdk.testing import throwaway_ledger
 from commands_in_process import run, run_json
 from support import all_bytes, allow, client, column, database, echo, program, python, stop_ledger, verified, wait_until

@@ -10,11 +10,10 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 import auditable_sdk as audit
-from auditable_ledger import chain
+from auditable_ledger.audit.verify import verify
 from auditable_ledger.errors import VerificationError
-from auditable_ledger.spool import gap
-from auditable_ledger.stores import schema
-from auditable_ledger.verify import verify
+from auditable_ledger.ipc.spool import gap
+from auditable_ledger.schema import chain, tables
 from commands_in_process import run, run_json
 from support import allow, cli, cli_json, client, database, fleet_url, stop_ledger, verified
 
@@ -207,12 +206,12 @@ def test_the_quick_check_agrees_with_the_full_one_and_says_what_it_left_out(ledg
     assert "for a ledger" in run("verify", "kept", "--chain", exit=2)
 
 
-@pytest.mark.parametrize("table", sorted(schema.DERIVED_ORDER.keys() - {"entangled"}))
+@pytest.mark.parametrize("table", sorted(tables.DERIVED_ORDER.keys() - {"entangled"}))
 @pytest.mark.sqlite_only
 def test_an_edit_of_any_derived_column_fails(ledger, history, table):
     with database(ledger) as db:
         columns = [row[1] for row in db.execute(f"pragma table_info({table})")]
-    keys = schema.DERIVED_ORDER[table]
+    keys = tables.DERIVED_ORDER[table]
     first = f"where ({keys}) = (select {keys} from {table} order by {keys} limit 1)"
     assert table in failure_after(ledger, f"delete from {table} {first}").cause
     for name in columns:

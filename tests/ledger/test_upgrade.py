@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 import auditable_sdk as audit
 from auditable_ledger import clock
+from auditable_ledger.audit.verify import verify
 from auditable_ledger.errors import VerificationError
-from auditable_ledger.record import Body, Detail, Entry, Step, Touch
-from auditable_ledger.stores import history, schema
-from auditable_ledger.stores.sqlite import connect_empty
-from auditable_ledger.verify import verify
+from auditable_ledger.schema import history
+from auditable_ledger.schema import tables as schema
+from auditable_ledger.sqlite.store import connect_empty
+from auditable_ledger.tlog.record import Body, Detail, Entry, Step, Touch
 from commands_in_process import run_json
 from support import ROOT, client, column, database, python, stop_ledger, verified
 

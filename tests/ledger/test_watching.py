@@ -8,13 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from auditable_ledger import clock, spool, watching
+from auditable_ledger import clock
+from auditable_ledger.audit.verify import verify
 from auditable_ledger.directory import Directory
-from auditable_ledger.intake import Segment
-from auditable_ledger.record import Body, Entry
-from auditable_ledger.solo_service import SoloService
-from auditable_ledger.verify import verify
-from auditable_ledger.watching import LOOK_EVERY, SETTLE, Watch
+from auditable_ledger.ipc import spool, watching
+from auditable_ledger.ipc.watching import LOOK_EVERY, SETTLE, Watch
+from auditable_ledger.server.ingest import Segment
+from auditable_ledger.sqlite.service import SoloService
+from auditable_ledger.tlog.record import Body, Entry
 
 
 @pytest.fixture

@@ -163,7 +163,7 @@ def test_commands_find_the_ledger_from_a_subdirectory_or_by_the_module(run, mark
 
 
 def test_the_examples_have_their_ledger_outside_the_repositorys_root(run):
-    code = "import payments; from auditable_sdk.capture import settings; print(settings.client().directory)"
+    code = "import payments; from auditable_sdk._config import settings; print(settings.client().directory)"
     assert run("-c", code, PYTHONPATH=support.EXAMPLES)[0] == f"{support.EXAMPLES / '.auditable'}\n"
 
 

@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 import auditable_sdk as audit
+from auditable_sdk._tracing.hosted import Hosted
 from auditable_sdk.auditors import nine
-from auditable_sdk.capture.hosted import Hosted
 from auditable_sdk.cli import main
 from support import allow, column, deny, echo, needs_approval, statuses
 

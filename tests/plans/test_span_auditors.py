@@ -11,11 +11,11 @@ import pytest
 from msgspec.structs import replace
 
 import auditable_sdk as audit
-from auditable_ledger.record import Decision
+from auditable_ledger.tlog.record import Decision
+from auditable_sdk import _context
+from auditable_sdk._context import HostCall
+from auditable_sdk._recovery.replay import backtest
 from auditable_sdk.auditors import Composite, DataAuditor, HarnessAuditor, ModelAuditor
-from auditable_sdk.capture import context
-from auditable_sdk.capture.host_calls import HostCall
-from auditable_sdk.gate.backtest import backtest
 from support import allow, column, deny, needs_approval, statuses, verified
 
 
@@ -144,9 +144,9 @@ def test_a_gate_judges_its_calls_own_decision_and_not_the_runs_latest(ledger):
             pass
         call = HostCall("call-1")
         call.decision = Decision(other.id, "m", None)
-        token = context.current.set(replace(context.current.get(), call=call))
+        token = _context.current.set(replace(_context.current.get(), call=call))
         pytest.raises(audit.ActionBlocked, pay, "ops", 1).match("no_basis")
-        context.current.reset(token)
+        _context.current.reset(token)
 
 
 def test_a_run_cap_counts_only_earlier_actions_that_stand(ledger):

@@ -32,8 +32,8 @@ faults.handler = strike
 pids["agent"], pids["sidecar"] = map(int, input().split())
 """
 SERVE = """
-from auditable_ledger.fleet_directory import located
-from auditable_ledger.server import Server
+from auditable_ledger.postgres.directory import located
+from auditable_ledger.sidecar import Server
 directory = located(os.environ["AUDITABLE_DIR"], os.environ["AUDITABLE_STORE"])
 Server(directory, mode="sidecar", idle_timeout=None).serve(lambda: print(flush=True))
 """

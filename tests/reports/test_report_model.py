@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import auditable_sdk as audit
-from auditable_ledger import spool
+from auditable_ledger.ipc import spool
 from auditable_sdk.auditors import Composite, HarnessAuditor
 from auditable_sdk.evidence import erase
 from auditable_sdk.report.audit import build

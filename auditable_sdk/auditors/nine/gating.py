@@ -5,10 +5,11 @@ from datetime import UTC
 
 from auditable_ledger import clock, reader
 
-from ...capture import context, settings
-from ...gate.action import Action, State
-from ...gate.errors import ReplayUndecidable
-from ...gate.journal import flush
+from ... import _context
+from ..._config import settings
+from ..._gate.action import Action, State
+from ..._gate.errors import ReplayUndecidable
+from ..._gate.journal import flush
 from .audit import VERDICTS, audit_session
 from .recorded import signals_of
 from .turns import turns_of
@@ -41,7 +42,7 @@ def policy(
 def _judge(action: Action) -> tuple[str, str]:
     flush()  # raises if the ledger cannot show the whole run, and then the gate blocks
     with reader.reading(settings.client().directory) as query:
-        frame = context.current.get()
+        frame = _context.current.get()
         if frame and not frame.silent:
             run, step = frame.run, frame.step
         else:  # a sweep, a replay or a backtest

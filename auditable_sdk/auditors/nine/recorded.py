@@ -4,9 +4,9 @@ from typing import Any
 
 from auditable_ledger import reader
 
-from ...capture import settings
-from ...capture.reading import catch_up
-from ...capture.resources import storable
+from ..._config import settings
+from ..._config.settings import catch_up
+from ..._tracing.resources import storable
 from ..rag import citations
 from ..rag.traces import Chunk
 from . import prose

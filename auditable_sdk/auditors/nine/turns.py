@@ -11,7 +11,7 @@ from typing import Any
 
 from auditable_ledger import clock
 from auditable_ledger.reader import Query
-from auditable_ledger.record import Change, decode_body
+from auditable_ledger.tlog.record import Change, decode_body
 
 _COUNTED = "decision", "tool_call", "retrieval", "fallback", "compensation", "handoff"
 _BASELINE_RECORDS = 2000

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from ...gate.action import Action, State
+from ..._gate.action import Action, State
 from .auditing import audit_trace
 from .settings import Settings
 from .shapes import trace_of

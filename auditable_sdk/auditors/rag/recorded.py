@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...capture.reading import query
-from ...capture.walk import CUT
+from ..._config.settings import query
+from ..._values.walk import CUT
 from . import shapes
 from .traces import Chunk, RagError, Trace
 

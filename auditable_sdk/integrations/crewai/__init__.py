@@ -1,7 +1,7 @@
 """Record a CrewAI crew, and tell its model why a gate refused. See docs/crewai.md."""
 
 from ... import extras
-from ...capture.declarations import Declare
+from ..._tracing.resources import Declare
 
 with extras.needs("crewai"):
     from crewai import Crew

@@ -11,8 +11,8 @@ from typing import Any
 from crewai.types.usage_metrics import UsageMetrics
 from crewai.utilities.string_utils import sanitize_tool_name
 
-from ...capture.hosted import NOTHING, Hosted
-from ...capture.resources import storable
+from ..._tracing.hosted import NOTHING, Hosted
+from ..._tracing.resources import storable
 from .places import Place, role_of
 from .replies import basis_of, plain_messages, plain_reply
 

@@ -12,13 +12,13 @@ from msgspec import Raw
 
 from auditable_ledger import clock
 from auditable_ledger.errors import LedgerError
-from auditable_ledger.record import ABSENT, Body, Detail, Entry, Grade, Touch, Value, decode_detail
+from auditable_ledger.tlog.record import ABSENT, Body, Detail, Entry, Grade, Touch, Value, decode_detail
 
-from ...capture.codec import capture
-from ...capture.context import RUN_SCOPE
-from ...capture.hosted import Hosted
-from ...capture.recording import observe
-from ..recorded_calls import current_rows, recorded_inside
+from ..._context import RUN_SCOPE
+from ..._tracing.hosted import Hosted
+from ..._tracing.span import observe
+from ..._values.encode import capture
+from .._host import current_rows, recorded_inside
 from .identity import Beside
 
 _NEWER = "SELECT 1 FROM touches WHERE run_id = ? AND resource = ? AND grade = ? AND at > ? AND scope = ? LIMIT 1"

@@ -9,13 +9,12 @@ from crewai.tools.tool_failure import ToolFailure
 
 from auditable_ledger.errors import LedgerError
 
-from ...capture.host_calls import HostCall
-from ...capture.hosted import Hosted
-from ...capture.recording import Tool
-from ...capture.wrapping import Target, Wrapper, declaration_of
-from ...gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
-from ..recorded_calls import left_in_doubt
-from ..refusals import explain
+from ..._context import HostCall
+from ..._gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
+from ..._tracing.hosted import Hosted
+from ..._tracing.span import Tool
+from ..._tracing.wrapping import Target, Wrapper, declaration_of
+from .._host import explain, left_in_doubt
 from .agents import AgentRun
 from .cache import Slot
 from .places import Place

@@ -9,7 +9,7 @@ from hashlib import sha256
 
 from crewai import Crew, Task
 
-from ...capture.declarations import Declaration, Declare, declarations
+from ..._tracing.resources import Declaration, Declare, declarations
 
 _MARK = "auditable"
 

@@ -14,7 +14,7 @@ from crewai.hooks import InterceptionPoint, LLMCallHookContext, ToolCallHookCont
 from crewai.hooks.contexts import ExecutionEndContext, ExecutionStartContext, InputContext, StepContext
 from crewai.utilities.crew.crew_context import get_crew_context
 
-from ...capture.hosted import finders
+from ..._tracing.hosted import finders
 from . import crews
 from .agents import AgentRun, Decision, asking
 from .calls import ToolCall

@@ -12,9 +12,9 @@ from typing import Any, ParamSpec
 
 from crewai.utilities.crew.crew_context import get_crew_context
 
-from ...capture.declarations import Declaration
-from ...capture.hosted import NOTHING, Hosted
-from ...capture.recording import report_loss
+from ..._tracing.hosted import NOTHING, Hosted
+from ..._tracing.resources import Declaration
+from ..._tracing.span import report_loss
 
 P = ParamSpec("P")
 

@@ -7,7 +7,7 @@ earlier actions. A model that asks twice on purpose gets two numbers, and two ef
 
 import threading
 
-from ...capture.host_calls import HostCall
+from ..._context import HostCall
 
 
 class Retryable(HostCall):

@@ -7,8 +7,8 @@ from typing import Any
 
 from crewai import Crew, Task
 
-from ...capture.host_calls import HostCall
-from ...capture.hosted import NOTHING, Hosted, locate
+from ..._context import HostCall
+from ..._tracing.hosted import NOTHING, Hosted, locate
 from . import crews
 from .identity import Beside
 from .places import Place, around, role_of

@@ -8,14 +8,13 @@ from typing import Any
 from langchain_core.messages import ToolMessage
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
-from ...capture.context import Frame, current
-from ...capture.entries import RunEntry, note_graph
-from ...capture.hosted import innermost
-from ...capture.pauses import steering_status
-from ...capture.resources import storable
-from ...gate.errors import ActionInDoubt, ActionRefused, AlreadyDone, ReviewRequired
-from ..recorded_calls import left_in_doubt
-from ..refusals import explain
+from ..._context import Frame, current
+from ..._gate.errors import ActionInDoubt, ActionRefused, AlreadyDone, ReviewRequired
+from ..._tracing.entries import RunEntry, note_graph
+from ..._tracing.hosted import innermost
+from ..._tracing.resources import storable
+from ..._tracing.span import steering_status
+from .._host import explain, left_in_doubt
 from .handler import AuditHandler, attached, to_attach
 from .holds import checkpointer_of, pause_for
 from .messages import history_in

@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from auditable_ledger.record import Decision
+from auditable_ledger.tlog.record import Decision
 
 from .messages import Reply, times_answered
 

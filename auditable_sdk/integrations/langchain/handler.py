@@ -14,11 +14,10 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 
-from ...capture.declarations import Declare, declarations
-from ...capture.entries import note_graph
-from ...capture.hosted import NOTHING, Hosted, locate
-from ...capture.pauses import steering_status
-from ...capture.resources import Template, storable
+from ..._tracing.entries import note_graph
+from ..._tracing.hosted import NOTHING, Hosted, locate
+from ..._tracing.resources import Declare, Template, declarations, storable
+from ..._tracing.span import steering_status
 from .conversation import Conversation, conversation
 from .identities import tool_call
 from .messages import Reply, history_in, plain_document, plain_message, plain_value, times_answered

@@ -12,7 +12,7 @@ from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt
 
-from ...gate.errors import ReviewRequired
+from ..._gate.errors import ReviewRequired
 
 
 def checkpointer_of(config: RunnableConfig | None) -> object:

@@ -6,7 +6,7 @@ from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
 
-from ...capture.host_calls import HostCall
+from ..._context import HostCall
 
 _TASK_ID = re.compile(r":[0-9a-f-]{36}")
 

@@ -8,7 +8,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from auditable_ledger import clock
 
-from ...capture.declarations import Declare
+from ..._tracing.resources import Declare
 from .answering import Answer, recording
 from .handler import AuditHandler
 from .open_runs import thread_id

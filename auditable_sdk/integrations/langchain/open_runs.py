@@ -14,8 +14,8 @@ from uuid import UUID
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables.config import var_child_runnable_config
 
-from ...capture.hosted import Hosted, finders
-from ...capture.wrapping import Target
+from ..._tracing.hosted import Hosted, finders
+from ..._tracing.wrapping import Target
 
 
 @dataclass

@@ -13,8 +13,8 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from auditable_ledger import clock
 
-from ...capture.declarations import Declare
-from ...gate.errors import ReviewRequired
+from ..._gate.errors import ReviewRequired
+from ..._tracing.resources import Declare
 from .answering import Answer, gathered_holds, recording, setting
 from .handler import AuditHandler
 from .holds import pause_for

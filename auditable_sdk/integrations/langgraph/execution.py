@@ -7,15 +7,15 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
-from auditable_ledger.record import Grade
+from auditable_ledger.tlog.record import Grade
 
-from ...capture import kinds
-from ...capture.context import Frame
-from ...capture.declarations import Declaration
-from ...capture.fingerprint import fingerprint
-from ...capture.hosted import NOTHING, Hosted
-from ...capture.recording import report_loss
-from ...capture.wrapping import Target
+from ..._context import Frame
+from ..._tracing.hosted import NOTHING, Hosted
+from ..._tracing.resources import Declaration
+from ..._tracing.span import report_loss
+from ..._tracing.wrapping import Target
+from ..._values import kinds
+from ..._values.digest import fingerprint
 from ..langchain.handler import AuditHandler
 from ..langchain.holds import checkpointer_of
 from ..langchain.identities import NodeCall

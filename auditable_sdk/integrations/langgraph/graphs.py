@@ -9,7 +9,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
-from ...capture.declarations import Declare, declarations
+from ..._tracing.resources import Declare, declarations
 from ..langchain.handler import AuditHandler
 from ..langchain.tool_node import audited
 from .execution import Place

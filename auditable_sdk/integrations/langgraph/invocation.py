@@ -15,10 +15,10 @@ from langgraph.channels import AnyValue, BaseChannel, EphemeralValue, LastValue,
 from langgraph.runtime import get_runtime
 
 from auditable_ledger import clock
-from auditable_ledger.record import Grade, Touch
+from auditable_ledger.tlog.record import Grade, Touch
 
-from ...capture.hosted import Hosted
-from ...capture.resources import storable
+from ..._tracing.hosted import Hosted
+from ..._tracing.resources import storable
 from ..langchain.holds import checkpointer_of
 from ..langchain.open_runs import RecordedGraph
 from .turns import Turn

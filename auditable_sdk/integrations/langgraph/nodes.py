@@ -7,10 +7,10 @@ from typing import Any, Self, cast
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.prebuilt import ToolNode
 
-from ...capture.hosted import NOTHING, inside
-from ...capture.recording import report_loss
-from ...capture.wrapping import declaration_of
-from ...gate.errors import ReviewRequired
+from ..._gate.errors import ReviewRequired
+from ..._tracing.hosted import NOTHING, inside
+from ..._tracing.span import report_loss
+from ..._tracing.wrapping import declaration_of
 from ..langchain.answering import gathered_holds
 from ..langchain.handler import attached, to_attach
 from ..langchain.holds import checkpointer_of, pause_for

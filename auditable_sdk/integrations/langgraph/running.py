@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from langchain_core.runnables import RunnableConfig
 
-from ...capture.declarations import Declare
-from ...capture.hosted import NOTHING, Hosted, inside, locate
+from ..._tracing.hosted import NOTHING, Hosted, inside, locate
+from ..._tracing.resources import Declare
 from ..langchain.messages import plain_value
 from ..langchain.open_runs import recorded_graph
 from .execution import Execution

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..._gate.definition import Gate
+from ..._tracing.resources import Declaration
+from ..._tracing.wrapping import declaration_of
 from ...analysis.plan import PlanError
 from ...analysis.plan.parsing import Parser
-from ...capture.declarations import Declaration
-from ...capture.wrapping import declaration_of
-from ...gate.definition import Gate
 from .draft import Draft, Part
 from .source import Source
 from .uses import Jump, Use, function_behind, is_tool_object, uses_in

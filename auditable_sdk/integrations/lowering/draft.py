@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ..._tracing import sources
+from ..._tracing.resources import Template
 from ...analysis.plan.flow import Flow
-from ...capture import sources
-from ...capture.resources import Template
 from .source import Source
 
 

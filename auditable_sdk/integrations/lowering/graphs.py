@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ..._tracing.resources import Declaration, declarations
 from ...analysis.plan import PlanError
-from ...capture.declarations import Declaration, declarations
 from ...extras import needs
 from .calls import Calls
 from .draft import Part

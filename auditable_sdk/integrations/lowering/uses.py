@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from ..._gate.errors import ReplayUndecidable
+from ..._tracing.runs import step
+from ..._tracing.wrapping import declaration_of
 from ...auditors import spans
-from ...capture.runs import step
-from ...capture.wrapping import declaration_of
-from ...gate.errors import ReplayUndecidable
 from .routes import texts
 from .source import INSTALLED, Mention, Source
 

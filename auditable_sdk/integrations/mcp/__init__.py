@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from ... import extras
-from ...capture.declarations import Declare, declarations
+from ..._tracing.resources import Declare, declarations
 
 with extras.needs("mcp"):
     import mcp

@@ -15,8 +15,8 @@ from pydantic import RootModel
 
 from auditable_ledger import clock
 
-from ...capture.context import Frame
-from ...capture.hosted import locate
+from ..._context import Frame
+from ..._tracing.hosted import locate
 from ..mcp_steps import CALL, LIST, READ, Exchange, Json, Peer, mapping, meta_for
 
 MARK = "_auditable_peer"  # on an object that is instrumented

@@ -6,9 +6,9 @@ A gate lets its function's exception pass unchanged, so only the traceback shows
 import traceback
 from collections.abc import Iterator
 
-from ...gate import calling, definition
-from ...gate.effect import Effect, Ending
-from ...gate.errors import ActionInDoubt
+from ..._gate import call, definition
+from ..._gate.call import Effect, Ending
+from ..._gate.errors import ActionInDoubt
 from .outcomes import asks_for_a_retry
 
 
@@ -47,7 +47,7 @@ def doubt_behind(error: BaseException) -> str | None:
 
 
 def came_from_a_gate(error: BaseException) -> bool:
-    ways_out = calling.call.__code__, Ending.unwrap.__code__
+    ways_out = call.call.__code__, Ending.unwrap.__code__
     return any(
         frame.f_code in ways_out for each in _behind(error) for frame, _ in traceback.walk_tb(each.__traceback__)
     )

@@ -7,12 +7,12 @@ from typing import Any
 from mcp import types
 
 from auditable_ledger.errors import LedgerError
-from auditable_ledger.record import Status
+from auditable_ledger.tlog.record import Status
 
-from ...gate import scope
-from ...gate.attempt import Attempt
-from ...gate.definition import Gate
-from ...gate.recorded import load_one
+from ..._gate import scope
+from ..._gate.definition import Gate
+from ..._gate.recorded import load_one
+from ..._gate.request import Attempt
 from ..mcp_steps import DECLINED, RETRY_CODES, Json, error_in, is_declined, mapping
 from .client import wire
 

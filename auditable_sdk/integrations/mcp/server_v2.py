@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from auditable_ledger import clock
 
-from ...capture.host_calls import HostCall
-from ...gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
+from ..._context import HostCall
+from ..._gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
+from .._host import explain
 from ..mcp_steps import CALL, ELICIT, READ, RUN, Json, Peer, frame_from, mapping, tool_error
-from ..refusals import explain
 from .client import wire
 from .failures import cause_of, doubt_behind
 from .serving import Serving, Sessions, serving

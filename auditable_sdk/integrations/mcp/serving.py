@@ -7,12 +7,12 @@ from typing import Any, Self
 
 from auditable_ledger import clock
 
-from ...capture.context import Frame
-from ...capture.host_calls import HostCall
-from ...capture.hosted import locate
-from ...capture.wrapping import Target, declaration_of
-from ...gate import definition, effect
-from ...gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
+from ..._context import Frame, HostCall
+from ..._gate import call as effect
+from ..._gate import definition
+from ..._gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
+from ..._tracing.hosted import locate
+from ..._tracing.wrapping import Target, declaration_of
 from ..mcp_steps import (
     CALL,
     Exchange,

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from ...capture.codec import describe
-from ...capture.resources import Field, Template
-from ...capture.unavailable import required
-from ...gate.action import Action, Callback
+from ..._gate.action import Action, Callback
+from ..._tracing.resources import Field, Template
+from ..._values.encode import describe
+from ..._values.unavailable import required
 from ..mcp_steps import Json, bare, error_in, payload, value_of
 from .config import ConfigError, ToolCall, pattern
 from .replies import ToolFailed, result_of, texts_of

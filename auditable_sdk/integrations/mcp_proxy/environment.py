@@ -8,7 +8,7 @@ import os
 from auditable_ledger.address import JOIN_VARIABLE, STORE_VARIABLE, address_of
 from auditable_ledger.clock import OFFSET_VARIABLE
 
-from ...capture.settings import THROWAWAY_VARIABLE
+from ..._config.settings import THROWAWAY_VARIABLE
 
 # What a server needs to record to the same ledger. Any other variable of ours is taken for a secret.
 _SETTINGS = "AUDITABLE_DIR", "AUDITABLE_MODE", "AUDITABLE_EXPECT", JOIN_VARIABLE, STORE_VARIABLE

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from ...capture.codec import describe
-from ...capture.context import Frame, current
-from ...capture.hosted import Hosted
-from ...gate import approvals, journal, scope
-from ...gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
-from ...gate.recorded import load_one
-from ...gate.runner import Runner
-from ...gate.verdicts import Answer, ask, joined
+from ..._context import Frame, current
+from ..._gate import approvals, journal, scope
+from ..._gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
+from ..._gate.policy import Answer, ask, joined
+from ..._gate.recorded import load_one
+from ..._gate.runner import Runner
+from ..._tracing.hosted import Hosted
+from ..._values.encode import describe
 from ..mcp_steps import (
     ALREADY_RAN,
     ERROR,

@@ -3,9 +3,9 @@
 import contextlib
 import logging
 
-from ...capture.codec import capture
-from ...capture.context import Frame
-from ...capture.resources import Unfillable
+from ..._context import Frame
+from ..._tracing.resources import Unfillable
+from ..._values.encode import capture
 from ..mcp_steps import CALL, Exchange, Json, Peer, is_unfinished, mapping
 from .child import NoReply, Reply
 from .paths import resolved

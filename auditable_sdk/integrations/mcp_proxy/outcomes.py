@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ...gate.runner import Runner
+from ..._gate.runner import Runner
 from ..mcp_steps import DECLINED, Json, error_in, payload, value_of
 from .replies import failure_text, result_of, texts_of
 

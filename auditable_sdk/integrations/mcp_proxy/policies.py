@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Mapping
 from decimal import Decimal
 from typing import Any
 
-from ...capture.resources import Field, Template
-from ...capture.unavailable import Unavailable
-from ...gate.action import NEVER_READ, Action, Policy, State, copy_of
-from ...gate.errors import ReplayUndecidable
-from ...gate.runner import Runner
-from ...gate.verdicts import joined
+from ..._gate.action import NEVER_READ, Action, Policy, State, copy_of
+from ..._gate.errors import ReplayUndecidable
+from ..._gate.policy import joined
+from ..._gate.runner import Runner
+from ..._tracing.resources import Field, Template
+from ..._values.unavailable import Unavailable
 from .states import same
 
 

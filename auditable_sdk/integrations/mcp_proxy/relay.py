@@ -10,10 +10,10 @@ from typing import BinaryIO
 
 from auditable_ledger import clock
 
-from ...capture.codec import describe
-from ...capture.context import Frame
-from ...capture.entries import RunEntry
-from ...capture.recording import report_loss
+from ..._context import Frame
+from ..._tracing.entries import RunEntry
+from ..._tracing.span import report_loss
+from ..._values.encode import describe
 from ..mcp_steps import CALL, READ, REFUSAL, Exchange, Json, Peer, frame_from, mapping, tool_error
 from . import admission, messages
 from .child import Child, NoReply, Reply

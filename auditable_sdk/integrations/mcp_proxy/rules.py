@@ -8,16 +8,17 @@ from typing import Any, Protocol
 
 from auditable_ledger import clock
 
-from ...capture import context, projects, settings, sources
-from ...capture.codec import capture
-from ...capture.declarations import Declaration
-from ...capture.durations import seconds
-from ...capture.resources import Field, Template, templates
-from ...capture.restore import Classes
-from ...capture.wrapping import Args, Kwargs, Target
-from ...gate.decorator import check_definition, gated
-from ...gate.definition import Gate, register
-from ...gate.runner import Runner
+from ... import _context
+from ..._config import projects, settings
+from ..._config.settings import seconds
+from ..._gate.decorator import check_definition, gated
+from ..._gate.definition import Gate, register
+from ..._gate.runner import Runner
+from ..._tracing import sources
+from ..._tracing.resources import Declaration, Field, Template, templates
+from ..._tracing.wrapping import Args, Kwargs, Target
+from ..._values.decode import Classes
+from ..._values.encode import capture
 from ..mcp_steps import CALL, Json, mapping, meta_for
 from . import callbacks, policies
 from .child import Child
@@ -62,7 +63,7 @@ class ToolGate(Gate):
     rereads: set[str]
 
     async def read(self, runner: Runner, alias: str, arguments: Mapping[str, Any]) -> Any:
-        template, frame, now = self.reads[alias], context.current.get(), clock.now()
+        template, frame, now = self.reads[alias], _context.current.get(), clock.now()
         known = list(frame.secrets) if frame else []
         if source := self.tool_sources.get(alias):
             given = source.arguments_for(template, arguments)
@@ -71,7 +72,7 @@ class ToolGate(Gate):
         else:
             state = await super().read(runner, alias, arguments)
         if alias in self.rereads and frame and frame.step and frame.step == _acted.get():
-            run = context.Frame(frame.run, frame.agent)
+            run = _context.Frame(frame.run, frame.agent)
             note_seen(run, frame.step, template.fill(arguments, known)[1], now, state, known)
         return state
 
@@ -100,7 +101,7 @@ class Rules:
             raise ConfigError(str(error)) from None
 
     def call_tool(self, name: str, arguments: Json) -> Json:
-        frame = context.current.get()
+        frame = _context.current.get()
         meta = meta_for(frame) if frame else {}
         child = self._child()
         reply = child.ask(CALL, {"name": name, "arguments": arguments}, meta)
@@ -205,7 +206,7 @@ class Rules:
                 raise_if_retry_required(reply)
             except RetryRequired as retry:
                 raise NothingHappened(str(retry)) from None
-            result, frame = outcomes.result(reply), context.current.get()
+            result, frame = outcomes.result(reply), _context.current.get()
             _acted.set(frame.step if frame and waiting else None)
             return result
 

@@ -7,15 +7,15 @@ from typing import Any
 from urllib.parse import unquote
 
 from auditable_ledger import clock
-from auditable_ledger.record import ABSENT, Body, Detail, Entry, Touch
+from auditable_ledger.tlog.record import ABSENT, Body, Detail, Entry, Touch
 
-from ...capture.codec import capture
-from ...capture.context import Frame
-from ...capture.fingerprint import fingerprint
-from ...capture.recording import observe
-from ...capture.redaction import REDACTED
-from ...capture.resources import Template, pseudonym
-from ...capture.sources import align
+from ..._context import Frame
+from ..._tracing.resources import Template, pseudonym
+from ..._tracing.sources import align
+from ..._tracing.span import observe
+from ..._values.digest import fingerprint
+from ..._values.encode import capture
+from ..._values.redact import REDACTED
 from ..mcp_steps import Json, mapping, value_of
 from .replies import ToolFailed, failure_text, result_of
 

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 
-from ...capture.codec import describe
-from ...gate.runner import Runner
-from ...gate.sweep import one_pass
+from ..._gate.runner import Runner
+from ..._recovery.sweep import one_pass
+from ..._values.encode import describe
 from .relay import Relay
 
 _MOST_COMPENSATIONS = 10

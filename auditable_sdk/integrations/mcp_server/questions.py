@@ -8,17 +8,18 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
-from auditable_ledger import clock, verify
-from auditable_ledger.checkpoint import BadNote, VerifierKey
+from auditable_ledger import clock
+from auditable_ledger.audit import verify
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import VerificationError
+from auditable_ledger.tlog.note import BadNote, VerifierKey
 
+from ..._config import settings
+from ..._tracing.resources import storable
 from ...analysis.blame import blame
 from ...analysis.run import analyze_run
 from ...analysis.run_queries import LISTING
 from ...auditors.nine import audit_run
-from ...capture import settings
-from ...capture.resources import storable
 from .. import confined
 from . import tools
 

@@ -9,10 +9,10 @@ import msgspec
 
 from auditable_ledger import clock
 from auditable_ledger.reader import Query
-from auditable_ledger.record import Detail, Value, decode_body, decode_detail, decode_states
+from auditable_ledger.tlog.record import Detail, Value, decode_body, decode_detail, decode_states
 
-from ...gate.changes import differences, plain
-from ...gate.review_queue import standing
+from ..._recovery.review_queue import standing
+from ..._values.diff import differences, plain
 from .comparing import compare
 from .model import Action, Comparison, Recovery, Review
 

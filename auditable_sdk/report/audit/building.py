@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from auditable_ledger import clock, reader
 from auditable_ledger.errors import LedgerError, QueryError
 
+from ..._config import settings
+from ..._config.settings import catch_up, query
+from ..._tracing.resources import storable
 from ...analysis.run import RunReport, analyze_run
-from ...capture import settings
-from ...capture.reading import catch_up, query
-from ...capture.resources import storable
 from .. import run_text
 from ..endings import ending
 from . import integrity, verdict

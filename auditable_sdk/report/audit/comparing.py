@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
-from ...gate.changes import MISSING, Path, differences
+from ..._values.diff import MISSING, Path, differences
 from .model import Comparison, Field
 
 MOST_CHANGED = 50

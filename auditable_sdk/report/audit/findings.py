@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from auditable_ledger.reader import Query
-from auditable_ledger.record import Detail
+from auditable_ledger.tlog.record import Detail
 
 from ...analysis.run import RunReport
 from ...analysis.run_findings import SEVERITIES, brief

@@ -1,9 +1,9 @@
 """Check as much of the ledger as a report can afford, and say exactly how much that was."""
 
-from auditable_ledger import bundle
+from auditable_ledger.audit import bundle
+from auditable_ledger.audit.verify import verify
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import LedgerError, VerificationError
-from auditable_ledger.verify import verify
 
 from ..checks import last_failure, remembered
 from .model import Integrity, Scope

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from auditable_ledger.directory import Directory
-from auditable_ledger.record import Timestamp
+from auditable_ledger.tlog.record import Timestamp
 
 from .errors import BadSetting
 

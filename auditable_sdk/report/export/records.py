@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from auditable_ledger.errors import LedgerError
 from auditable_ledger.reader import Query
-from auditable_ledger.record import Detail, StoredBody, decode_body, decode_detail
+from auditable_ledger.tlog.record import Detail, StoredBody, decode_body, decode_detail
 
 from .cursor import Cursor, Position
 from .errors import BadSetting

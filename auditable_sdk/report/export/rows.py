@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Raw
 
 from auditable_ledger.reader import Query
-from auditable_ledger.record import encode
+from auditable_ledger.tlog.record import encode
 
 from .records import Stored, first
 

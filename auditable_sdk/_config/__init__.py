@@ -1,0 +1,1 @@
+"""The process's settings, and which ledger they select."""

@@ -1,0 +1,80 @@
+"""What callbacks are given, and what judging them yields."""
+
+import enum
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from .._values.copy import clone
+from .._values.unavailable import Unavailable
+
+State = dict[str, Any]
+
+
+class Verdict(enum.StrEnum):
+    ALLOW = "ALLOW"
+    ROLLBACK = "ROLLBACK"
+    BLOCK = "BLOCK"
+    HUMAN_REVIEW = "HUMAN_REVIEW"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Action:
+    """One gated call. Each callback gets a copy of its own.
+
+    The states map the gate's aliases to values. `snapshot` is what the run had read,
+    `before` the live state that the gate judged, and `after` the state once the function returned.
+    `key` and `compensation_key` are the same in every process, for a provider's idempotency header.
+    `instance` is the `self` of a gated method. It is shared, and not copied.
+    """
+
+    id: str = ""
+    gate: str = ""
+    args: dict[str, Any] = field(default_factory=dict)
+    result: Any = None
+    at: datetime = field(default_factory=lambda: datetime.now(UTC))
+    approved_by: str | None = None
+    snapshot: State = field(default_factory=dict)
+    before: State = field(default_factory=dict)
+    after: State = field(default_factory=dict)
+    key: str = ""
+    instance: Any = field(default=None, repr=False, compare=False)
+
+    @property
+    def compensation_key(self) -> str:
+        return f"undo-{self.id}"
+
+
+@dataclass(frozen=True)
+class Notice:
+    """What an `on_notice` listener is told. `status` is the action's."""
+
+    kind: Literal["review", "reversal"]
+    action_id: str
+    gate: str
+    status: str
+    reason: str
+
+
+NEVER_READ = "Read it first, inside the same run"
+
+
+def never_read(resource: str) -> Unavailable:
+    """What `snapshot` has for a resource that the run did not read."""
+    return Unavailable(f"this run has not read {resource}. {NEVER_READ}")
+
+
+def copy_of(action: Action, cls: type[Action] = Action) -> Action:
+    twin = object.__new__(cls)
+    fields = vars(twin)
+    fields.update(vars(action))
+    fields["args"] = clone(action.args, everything=False)
+    for name in "result", "snapshot", "before", "after":
+        fields[name] = clone(fields[name], everything=True)
+    return twin
+
+
+Policy = Callable[[State, Action], tuple[bool, str] | Awaitable[tuple[bool, str]]]
+Rewind = Callable[[State, Action], State | Awaitable[State]]
+Callback = Callable[[Action], Any]

@@ -1,0 +1,111 @@
+"""What an approval covers: the question that was asked, the arguments, and the state that the reviewer was shown.
+
+A resource that the action also writes, such as a budget, moves all the time. It is not bound, but judged again.
+"""
+
+import contextlib
+import re
+from collections.abc import Collection, Mapping
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from auditable_ledger.names import fold
+from auditable_ledger.tlog.record import Value
+
+from .._tracing.resources import Field, Unfillable
+from .._values.diff import MISSING, as_number, describe_changes, differences, plain, value_at
+from .._values.digest import fingerprint
+from .._values.encode import capture
+from .action import State
+from .policy import Answer, Opinion
+from .recorded import Moment, Recorded
+
+_NUMBER = re.compile(r"(?<!\w)(-?\d+(?:,\d{3})*(?:\.\d+)?)")
+
+
+def bound(reads: Mapping[str, str], writes: Collection[str]) -> dict[str, str]:
+    """The reads that an approval binds."""
+    written = set(map(fold, writes))
+    return {alias: resource for alias, resource in reads.items() if fold(resource) not in written}
+
+
+def state_digest(reads: Mapping[str, str], writes: Collection[str], state: State) -> str:
+    return fingerprint({alias: state[alias] for alias in bound(reads, writes)}, contents=True)
+
+
+def changed_columns(approved: Recorded, compared: dict[str, Any], known: list[str]) -> str:
+    """A stored row is the same argument whatever it holds, but the reviewer went by the columns that were shown."""
+    intent = approved.stored.intent
+    if not (intent and intent.args):
+        return ""
+    recorded = plain(Value(Raw(intent.args), approved.detail.args_marks))
+    shown = {name: value for name, value in recorded.items() if name in compared}
+    for path, _, now in differences(shown, plain(capture(compared, known, arguments=True))):
+        if now is MISSING:  # a commit has expired it since
+            with contextlib.suppress(Unfillable):
+                Field("", path[0], path[1:]).value(compared)
+    changes = differences(shown, plain(capture(compared, known, arguments=True)))
+    return ", ".join(
+        ".".join(map(str, path)) for path, was, now in changes if was is not MISSING and now is not MISSING
+    )
+
+
+def rows_digest(args: Value, compared: dict[str, Any], consulted: Mapping[str, str]) -> str | None:
+    """Of the rows' columns that `args` shows, before redaction, and of what the policy read for itself."""
+    shown, columns = msgspec.json.decode(args.json), {}
+    for path, tag, *_ in args.marks:
+        if tag == "row" and path[0] in compared:
+            for name in value_at(shown, tuple(path)):
+                with contextlib.suppress(Unfillable):
+                    columns[(*path, name)] = Field("", path[0], (*path[1:], name)).value(compared)
+    return fingerprint((columns, dict(consulted))) if columns or consulted else None
+
+
+def is_another_question(approved: Recorded, unapproved: Opinion) -> bool:
+    """Whether a policy that accepts any approval would ask something else without one, numbers aside."""
+    if unapproved.answer is not Answer.UNDECIDABLE:
+        return False
+    detail = approved.detail
+    return (
+        f"; {_NUMBER.sub('', unapproved.reason)}; "
+        not in f"; {_NUMBER.sub('', detail.question or detail.reason or '')}; "
+    )
+
+
+def still_open(approved: Recorded, opinion: Opinion, now: Moment) -> str | None:
+    """Why the approval does not answer what the policy asks now, or None if it does."""
+    if opinion.saw_approval:
+        return "the policy saw the approval, and still asks"
+    detail, then = approved.detail, approved.moments["before"]
+    moves = [
+        (alias, as_number(was), as_number(value))
+        for alias in then.keys() & now.keys()
+        for _, was, value in differences(plain(then[alias]), plain(now[alias]))
+    ]
+    numbers = {(old, new) for _, old, new in moves if old is not None and new is not None}
+    was_shown = f"; {opinion.reason}; " in f"; {detail.question or detail.reason}; "
+    if not (was_shown or _same_but_for(detail.question or "", opinion.reason, numbers)):
+        return "that is not the question that was answered"
+    # A policy that asks before it checks the budget never gets to check it. So a fall below the amount goes to a
+    # person, and where it did not even look, so does any change but a fall that still covers the amount.
+    given = [detail.cost] if detail.cost is not None else dict.values(approved.args)
+    amounts = [amount for amount in map(as_number, given) if amount]
+    written = then.keys() - bound(approved.reads, approved.writes).keys()
+    for alias, old, new in moves:
+        if old is not None and new is not None and new < old:
+            is_unjudged = any(new < amount <= old for amount in amounts)
+        else:
+            is_unjudged = alias in written and alias not in opinion.saw
+        if is_unjudged:
+            return describe_changes(approved.reads, then, now)
+    return None
+
+
+def _same_but_for(asked: str, asking: str, moved: set[tuple[Decimal, Decimal]]) -> bool:
+    """Whether two questions differ only where they quote a number that moved."""
+    old, new = _NUMBER.split(asked), _NUMBER.split(asking)
+    numbers = [[Decimal(text.replace(",", "")) for text in parts[1::2]] for parts in (old, new)]
+    return old[::2] == new[::2] and all(a == b or (a, b) in moved for a, b in zip(*numbers, strict=True))

@@ -1,0 +1,1 @@
+"""What happens to an action after its call: sweeps, compensations, reviews and replays."""

@@ -1,0 +1,157 @@
+"""A person's decisions. Each is a record, and is refused if the action has moved on since it was read.
+
+With `rev`, the action's `actions.rev` when the person was shown it, it is also refused if it has moved on since then.
+"""
+
+from typing import Any
+
+from auditable_ledger.errors import Conflict
+from auditable_ledger.tlog.record import Change, Detail, Entry, Status
+
+from .._config import settings
+from .._gate import approvals, journal, reconcile, scope
+from .._gate.recorded import Moment, Recorded, load_one
+from .._gate.runner import Runner
+from .._values.diff import describe_changes
+from .._values.encode import capture, capture_text
+from .rewind import Live, Obstacle
+
+_IN_DOUBT = "in_doubt", "compensation_failed"
+
+
+def approve(action_id: str, *, by: str, note: str | None = None, rev: int | None = None) -> None:
+    """Let a held call run once, when it is next made. For an action that has committed: keep it, and end its watch."""
+    _decide(action_id, "approved", by, note, rev)
+
+
+def approve_shown(action_id: str, shown: Moment, *, by: str, note: str | None = None, rev: int | None = None) -> None:
+    """`approve`, by a reviewer who was shown this live state, and not the one on which the call was held."""
+    _decide(action_id, "approved", by, note, rev, shown)
+
+
+def reject(action_id: str, *, by: str, note: str | None = None, rev: int | None = None) -> None:
+    """Refuse a held call for good. For an action that has committed: have the next sweep compensate it."""
+    _decide(action_id, "rejected", by, note, rev)
+
+
+def can_reverse(recorded: Recorded) -> bool | None:
+    """Whether its gate has a `compensate`. None if that is not known here."""
+    return recorded.gate.compensate is not None if recorded.gate else recorded.detail.reversible
+
+
+def _decide(
+    action_id: str, decision: Status, by: str, note: str | None, rev: int | None, shown: Moment | None = None
+) -> None:
+    by = journal.person(by)
+    with journal.reaching_ledger():
+        recorded = _as_shown(action_id, rev)
+        stored = recorded.stored
+        if stored.status in _IN_DOUBT:
+            raise ValueError(f"action {stored.id} is {stored.status}: the question is whether it happened. Resolve it.")
+        if not stored.in_review:
+            raise ValueError(f"action {stored.id} is {stored.status}, and has no open review.")
+        if stored.status == "committed" and decision == "rejected" and can_reverse(recorded) is False:
+            raise ValueError(
+                f"the gate {stored.gate} has no compensate, so nothing can reverse action {stored.id} for you. "
+                "Reverse it by hand, then resolve it as reversed."
+            )
+        status = decision if stored.status == "pending_review" else stored.status
+        change = journal.following(stored, status, review=decision, by=by)
+        change.state_digest = None if shown is None else _digest_of_shown(recorded, shown)
+        _write(journal.entry("ruling", stored.run, change, _detail(note)))
+
+
+def _digest_of_shown(recorded: Recorded, shown: Moment) -> str | None:
+    """None if the reviewer saw no change since the hold. One in a redacted field must not be approved unseen."""
+    runner = Runner()
+    try:
+        with scope.only_looking():
+            state = runner.finish(Live(runner).state(recorded))
+    except Obstacle as obstacle:
+        raise ValueError(f"the live state cannot be read: {capture_text(str(obstacle), [])}. Try again.") from None
+    now = journal.captured(state, [])
+    if now.keys() - shown.keys() or describe_changes(recorded.reads, shown, now):
+        raise ValueError(f"the state of action {recorded.id} has changed since it was shown. Look at it again.")
+    if not describe_changes(approvals.bound(recorded.reads, recorded.writes), recorded.moments["before"], now):
+        return None
+    return approvals.state_digest(recorded.reads, recorded.writes, state)
+
+
+def resolve(
+    action_id: str,
+    *,
+    happened: bool | None = None,
+    reversed: bool = False,
+    result: Any = None,
+    by: str,
+    note: str | None = None,
+    rev: int | None = None,
+) -> None:
+    """Say whether an action in doubt happened. `result` is what repeats of its key will return.
+
+    For an action whose compensation failed, say whether the compensation happened.
+    If it did not, the action is committed again, and sweeps go on judging it.
+
+    With `reversed=True`, say that you have reversed a committed action by hand.
+    """
+    by = journal.person(by)
+    if reversed is True:
+        if happened is not None or result is not None:
+            raise ValueError("reversed=True takes neither happened nor a result.")
+    elif not isinstance(happened, bool) or reversed is not False:
+        raise TypeError(f"happened must be True or False, not {happened!r}. Or give reversed=True.")
+    if result is not None and not happened:
+        raise ValueError("what did not happen has no result. Leave result out, or pass happened=True.")
+    with journal.reaching_ledger():
+        recorded = _as_shown(action_id, rev)
+        stored, detail, parts = recorded.stored, _detail(note), dict[str, Any]()
+        change = journal.following(stored, by=by, unasked=not stored.in_review)
+        if reversed:
+            if stored.status not in ("committed", "compensation_failed"):
+                raise ValueError(f"action {stored.id} is {stored.status}, and only a committed one can be reversed.")
+            kind, change.status, change.review = "compensation", "compensated", "reversed"
+            change.confirmed = stored.status == "committed"
+            detail.reason = f"{by} reversed it by hand"
+        elif stored.status not in _IN_DOUBT:
+            raise ValueError(f"action {stored.id} is {stored.status}, so there is no doubt to resolve.")
+        else:
+            change.review, parts["result"] = ("happened", capture(result, [])) if happened else ("did_not_happen", None)
+            if stored.status == "compensation_failed":
+                kind, what, change.status = (
+                    "compensation",
+                    "its compensation",
+                    "compensated" if happened else "committed",
+                )
+            else:
+                kind, what, change.status = "outcome", "it", "committed" if happened else "failed"
+                change.verdict = reconcile.settled_verdict(recorded)
+                parts["moments"] = _late_reading(recorded, change, result) if happened else None
+            detail.reason = f"{by} said that {what} {'happened' if happened else 'did not happen'}"
+        if change.unasked:
+            detail.question = "nobody had asked" if reversed else "it was not known whether it happened"
+        _write(journal.entry(kind, stored.run, change, detail, **parts))
+
+
+def _as_shown(action_id: str, rev: int | None) -> Recorded:
+    """The record that follows names this `rev`, and the ledger admits it only if no other came between."""
+    recorded = load_one(action_id)
+    if rev is not None and recorded.stored.rev != rev:
+        raise ValueError(f"action {recorded.id} has changed since it was shown. Look at it again before deciding.")
+    return recorded
+
+
+def _late_reading(recorded: Recorded, change: Change, result: Any) -> dict[str, Moment]:
+    runner = Runner()
+    with scope.only_looking():
+        return runner.finish(reconcile.late_reading(runner, recorded, change, result, []))
+
+
+def _detail(note: str | None) -> Detail:
+    return Detail(note=note and capture_text(note, []))
+
+
+def _write(record: Entry) -> None:
+    try:
+        settings.client().append(record)
+    except Conflict as conflict:
+        raise ValueError(f"{conflict}. Look at it again before deciding.") from None

@@ -1,0 +1,210 @@
+"""Live state for one sweep, and that state as it would be without certain actions."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._gate.action import State, copy_of
+from .._gate.definition import Gate, not_imported
+from .._gate.errors import ReplayUndecidable
+from .._gate.recorded import WAS_ERASED, Recorded
+from .._gate.runner import Runner
+from .._tracing.resources import Unfillable
+from .._tracing.sources import NoSource
+from .._values.copy import clone
+from .._values.digest import fingerprint
+from .._values.encode import capture, capture_text, describe
+from .._values.redact import merged
+from .._values.unavailable import ValueUnavailable, noting_uses
+
+
+class Obstacle(Exception):
+    """An action cannot be judged."""
+
+
+class NeedsPerson(Obstacle):
+    """Trying again would not help, so a review opens."""
+
+
+class NotYet(Obstacle):
+    """A person has already been asked what this hangs on. The next sweep looks again."""
+
+
+class Outage(Obstacle):
+    """A source or callback is down, missing or faulty. It is reported, and the next sweep tries again."""
+
+
+def gate_of(recorded: Recorded) -> Gate:
+    if recorded.gate is None:
+        raise Outage(not_imported(recorded.stored.gate))
+    if recorded.gate.watch and not recorded.erased and (why := recorded.lacks_instance):
+        raise Outage(why)
+    return recorded.gate
+
+
+class Live:
+    """Reads each resource once, until told that it has changed."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._states: dict[str, Any] = {}
+        self._outages: dict[str, str] = {}
+        self._checked: set[str] = set()
+        self._secrets: dict[str, list[str]] = {}
+        # For each resource, the instances that are known to see it so.
+        self._readers: dict[str, set[str]] = {}
+
+    def secrets(self, recorded: Recorded) -> list[str]:
+        """Those in the action's live state. A callback may quote them in a reason or an error."""
+        return merged([], (secret for name in recorded.reads.values() for secret in self._secrets.get(name, ())))
+
+    def forget(self, resources: Iterable[str]) -> None:
+        for resource in resources:
+            self._states.pop(resource, None)
+            self._readers.pop(resource, None)
+
+    async def state(self, recorded: Recorded) -> State:
+        return {alias: await self._read(recorded, alias) for alias in self._aliases(recorded)}
+
+    async def readable_part(self, recorded: Recorded) -> State:
+        """A compensation may have deleted one of the resources. The others can still show it."""
+        state = {}
+        with contextlib.suppress(Obstacle):
+            for alias in self._aliases(recorded):
+                with contextlib.suppress(Obstacle):
+                    state[alias] = await self._read(recorded, alias)
+        return state
+
+    def _aliases(self, recorded: Recorded) -> Iterable[str]:
+        if recorded.id not in self._checked:
+            _check_names(gate_of(recorded), recorded)
+            self._checked.add(recorded.id)
+        return recorded.reads
+
+    async def _read(self, recorded: Recorded, alias: str) -> Any:
+        resource = recorded.reads[alias]
+        readers, reader = self._readers.setdefault(resource, set()), _reader(recorded)
+        if reader not in readers and resource not in self._outages:
+            try:
+                state = await gate_of(recorded).read(self._runner, alias, recorded.for_templates)
+                capture(state, self._secrets.setdefault(resource, []))
+            except ValueUnavailable as error:
+                raise NeedsPerson(f"{resource} cannot be read, since {error}") from None
+            except NoSource as error:
+                self._outages[resource] = str(error)
+            except Exception as error:
+                self._outages[resource] = f"the source of {resource} raised {describe(error, [])}"
+            else:
+                first = self._states.setdefault(resource, state)
+                if first is not state and fingerprint(first, contents=True) != fingerprint(state, contents=True):
+                    raise NeedsPerson(f"{resource} is not the same to all instances. Put a {{self.field}} in its name")
+                readers.add(reader)
+        if resource in self._outages:
+            raise Outage(self._outages[resource])
+        return self._states[resource]
+
+
+def _reader(recorded: Recorded) -> str:
+    method = recorded.gate and recorded.gate.method
+    return fingerprint((recorded.detail.instance, dict.get(recorded.args, method.parameter))) if method else ""
+
+
+def _check_names(gate: Gate, recorded: Recorded) -> None:
+    """Today's gate must read what the action read, or the sweep would judge it on another resource."""
+    if recorded.erased:
+        raise NeedsPerson(WAS_ERASED)
+    try:
+        names = {alias: template.fill(recorded.args, [])[1] for alias, template in gate.reads.items()}
+    except ValueUnavailable as error:
+        raise NeedsPerson(f"its resources cannot be read, since {error}") from None
+    except Unfillable as error:
+        raise NeedsPerson(f"the gate has changed since it ran: {error}") from None
+    if names != recorded.reads:
+        raise NeedsPerson(f"the gate has changed since it ran: it read {recorded.reads}, and now reads {names}")
+
+
+async def rewound(runner: Runner, recorded: Recorded, state: State, known: list[str]) -> State:
+    """`state` without this action's effect. `state` itself is not changed."""
+    rewind = gate_of(recorded).rewind
+    if rewind is None:
+        return state
+    failure = None
+    with noting_uses() as needed:
+        try:
+            result = await runner.call(rewind, clone(state, everything=True), copy_of(recorded.action))
+        except Exception as error:
+            failure = error
+    if needed:
+        raise NeedsPerson(f"rewind needs a value, but {needed[0]}")
+    if isinstance(failure, ReplayUndecidable):
+        raise NeedsPerson(capture_text(f"rewind asked for a person: {failure}", known))
+    if failure:
+        raise Outage(f"rewind raised {describe(failure, known)}")
+    if not (isinstance(result, dict) and result.keys() >= state.keys()):
+        raise Outage(f"rewind must return the state, a dict with {', '.join(state)}; it gave {type(result).__name__}")
+    first: dict[str, str] = {}
+    for alias, resource in recorded.reads.items():
+        twin = first.setdefault(resource, alias)
+        if twin != alias and fingerprint(result[twin], contents=True) != fingerprint(result[alias], contents=True):
+            raise NeedsPerson(f"{twin} and {alias} are both {resource}, and rewind made them differ")
+    return result
+
+
+@dataclass
+class World:
+    """Live state with some effects taken out. A resource whose effect cannot be taken out is an Obstacle."""
+
+    runner: Runner
+    live: Live
+    changed: dict[str, Any] = field(default_factory=dict)
+
+    def part(self, resources: Iterable[str]) -> "World":
+        return World(self.runner, self.live, {r: self.changed[r] for r in resources if r in self.changed})
+
+    async def state(self, recorded: Recorded, *, strict: bool = True) -> State:
+        state = await self.live.state(recorded)
+        for alias, resource in recorded.reads.items():
+            value = self.changed.get(resource, state[alias])
+            if not isinstance(value, Obstacle):
+                state[alias] = value
+            elif strict:
+                raise type(value)(*value.args)
+        return state
+
+    async def take_out_own(self, recorded: Recorded) -> None:
+        """Like `take_out`, for the action being judged: its own faults are its own."""
+        self._keep(
+            recorded, await rewound(self.runner, recorded, await self.state(recorded), self.live.secrets(recorded))
+        )
+
+    async def take_out(self, recorded: Recorded) -> None:
+        which = f"{recorded.stored.gate} ({recorded.id}) is in the way and cannot be rewound"
+        if recorded.gate is None:
+            self._obstruct(recorded.writes, NeedsPerson(f"{which}: {not_imported(recorded.stored.gate)}"))
+        elif recorded.gate.rewind is None:
+            self._keep(recorded, {})
+        else:
+            try:
+                state = await self.state(recorded, strict=False)
+            except Obstacle as obstacle:
+                self._obstruct(recorded.writes, type(obstacle)(f"{which}: {obstacle}"))
+                return
+            try:
+                self._keep(recorded, await rewound(self.runner, recorded, state, self.live.secrets(recorded)))
+            except Obstacle as obstacle:
+                self._obstruct(recorded.writes, NeedsPerson(f"{which}: {obstacle}"))
+
+    def _keep(self, recorded: Recorded, state: State) -> None:
+        undone = set()
+        if recorded.gate and recorded.gate.rewind:
+            undone = set(recorded.reads.values())
+            for alias, resource in recorded.reads.items():
+                if not isinstance(self.changed.get(resource), Obstacle):
+                    self.changed[resource] = state[alias]
+        for resource in set(recorded.writes) - undone:
+            why = f"{recorded.stored.gate} ({recorded.id}) wrote {resource} and has no rewind that reads it"
+            self._obstruct([resource], NeedsPerson(why))
+
+    def _obstruct(self, resources: Iterable[str], obstacle: Obstacle) -> None:
+        self.changed.update(dict.fromkeys(resources, obstacle))

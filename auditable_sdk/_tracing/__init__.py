@@ -1,0 +1,1 @@
+"""Turn calls into step records: spans, decorators, runs, resource names and sources."""

@@ -1,0 +1,71 @@
+"""An entry into a run: the records that begin and end it. If its process dies between them, the ledger ends it."""
+
+import os
+
+from auditable_ledger import clock
+from auditable_ledger.tlog.record import Body, Detail, Entry
+
+from .._values.encode import capture_text, describe
+from .span import observe, report_loss, steering_status
+
+
+class RunEntry:
+    """`nested`: it lies in a step or block of the same run, which says how the run ends if it is still open by then."""
+
+    def __init__(self, run: str, agent: str | None, *, nested: bool = False) -> None:
+        self._id, self._run, self._nested = clock.new_id(), run, nested
+        self._pid = os.getpid()
+        self.left_paused = False
+        if not nested:
+            _outermost.setdefault(run, []).append(self)
+        observe(Entry(Body("run", self._id, clock.now(), run, agent, facts={"status": "running"})))
+
+    def end(self, error: BaseException | str | None, known: list[str], status: str | None = None) -> None:
+        """`status` is for an end that the error does not tell."""
+        if self._pid != os.getpid():  # a forked child leaves its parent's block
+            return
+        try:
+            others = _outermost.get(self._run, [])
+            if self in others:
+                others.remove(self)
+                if not others:
+                    _outermost.pop(self._run, None)
+            facts, detail = {"entry": self._id}, None
+            if not (self._nested and others):
+                status = status or _status_after(error)
+                facts["status"] = "paused" if status == "ok" and self.left_paused else status
+                if error is not None and status in ("error", "interrupted"):
+                    text = capture_text(error, known) if isinstance(error, str) else describe(error, known)
+                    detail = Detail(error=text)
+            observe(Entry(Body("run_end", clock.new_id(), clock.now(), self._run, facts=facts), detail))
+        except Exception as failure:
+            report_loss(failure)
+
+
+_outermost: dict[str, list[RunEntry]] = {}
+os.register_at_fork(after_in_child=_outermost.clear)
+
+
+def note_graph(run: str, *, paused: bool) -> None:
+    """How a graph in this run was last left. One that pauses returns to its caller as if it had finished."""
+    for entry in _outermost.get(run, ()):
+        entry.left_paused = paused
+
+
+def _status_after(error: BaseException | str | None) -> str:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "ok"
+    if isinstance(error, str):
+        return "error"
+    if isinstance(error, BaseExceptionGroup):
+        found = {*map(_status_after, error.exceptions)}
+        return next(status for status in ("error", "interrupted", "paused", "ok") if status in found)
+    if _is_hold(error):
+        return "paused"
+    return steering_status(error) or ("error" if isinstance(error, Exception | SystemExit) else "interrupted")
+
+
+def _is_hold(error: BaseException) -> bool:
+    """By name, since the gate lies above this package. One that has left an outer action in doubt is no mere pause."""
+    names = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(error).__mro__}
+    return ("auditable_sdk", "ReviewRequired") in names and getattr(error, "doubt", None) is None

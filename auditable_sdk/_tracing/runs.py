@@ -1,0 +1,157 @@
+"""The `run` and `step` context managers."""
+
+from types import TracebackType
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from auditable_ledger import clock
+from auditable_ledger.tlog import record
+from auditable_ledger.tlog.record import ABSENT, Body, Detail, Entry, Touch
+
+from .._context import Frame, current
+from .._values.encode import capture, capture_text, describe
+from .._values.redact import merged
+from .entries import RunEntry
+from .hosted import locate
+from .resources import storable
+from .span import observe, status_after, steering_status
+
+_NOT_GIVEN: Any = object()
+
+
+class _Block:
+    """Entering and leaving never wait, so `async with` does the same as `with`."""
+
+    _inside: Frame | None = None
+
+    def _begin(self, outer: Frame | None) -> Frame:
+        raise NotImplementedError
+
+    def _end(self, error: BaseException | None) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        if self._inside is not None:
+            raise RuntimeError("this block is already entered. Call run() or step() again for another.")
+        self._outer = current.get()
+        self._inside = self._begin(locate())
+        current.set(self._inside)
+        return self
+
+    def __exit__(
+        self, cls: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        # The collector closes an abandoned generator in whatever context happens to be running.
+        if current.get() is self._inside or not isinstance(error, GeneratorExit):
+            current.set(self._outer)
+        self._end(error)
+        self._inside = None
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(
+        self, cls: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.__exit__(cls, error, traceback)
+
+
+def _label(value: object) -> str | None:
+    return None if value is None else storable(str(value), [])
+
+
+class Run(_Block):
+    def __init__(self, id: object, agent: str | None) -> None:
+        if id == "":
+            raise ValueError("a run's id cannot be empty. Give a name, or None for a new id.")
+        self.id: str = _label(id) or clock.new_id()
+        self._agent = _label(agent)
+
+    def _begin(self, outer: Frame | None) -> Frame:
+        if outer is None:
+            frame = Frame(self.id, self._agent)
+        elif outer.run == self.id:
+            frame = replace(outer, agent=self._agent or outer.agent)
+        else:
+            frame = replace(outer, run=self.id, agent=self._agent, step=None)
+        self._known = list(frame.secrets)
+        self._entry = (
+            None if frame.silent else RunEntry(self.id, frame.agent, nested=bool(outer and outer.run == self.id))
+        )
+        return frame
+
+    def _end(self, error: BaseException | None) -> None:
+        if self._entry:
+            self._entry.end(error, self._known)
+
+
+def run(id: str | None = None, *, agent: str | None = None) -> Run:
+    """Group the calls in a block as one run. Entering an id again, in any process, continues that run."""
+    return Run(id, agent)
+
+
+class Step(_Block):
+    def __init__(self, name: str, kind: str, model: str | None, basis: object) -> None:
+        if not (name and kind):
+            raise ValueError("a step needs a name and a kind.")
+        self.id = ""
+        self._name, self._kind, self._model = _label(name), storable(str(kind), []), _label(model)
+        self._basis = basis
+
+    def _begin(self, outer: Frame | None) -> Frame:
+        self.id, now = clock.new_id(), clock.now()
+        outer = outer or Frame(self.id)
+        self._frame = replace(outer, step=self.id, learned=[] if outer.learned is None else outer.learned)
+        self._known = list(outer.secrets)
+        basis: Any = self._basis
+        if basis is not None and not issubclass(type(basis), str):
+            basis = str(capture(basis, self._known).json, "utf-8")
+        detail = Detail(basis=None if basis is None else capture_text(basis, self._known))
+        step = record.Step(self.id, "running", self._name, now, outer.step, self._kind, self._model)
+        self._send("step", now, step, detail, for_gates=self._kind == "decision")
+        return self._frame
+
+    def _end(self, error: BaseException | None) -> None:
+        known = merged(self._known, self._frame.learned or ())
+        detail = None if error is None or steering_status(error) else Detail(error=describe(error, known))
+        self._send("step", clock.now(), record.Step(self.id, status_after(error)), detail)
+
+    def _send(
+        self,
+        kind: str,
+        at: str,
+        step: record.Step | None,
+        detail: Detail | None,
+        *state: Any,
+        for_gates: bool = False,
+    ) -> None:
+        frame = self._frame
+        if not frame.silent:
+            body = Body(kind, clock.new_id(), at, frame.run, frame.agent, step)
+            observe(Entry(body, detail, ABSENT, *state), for_gates=for_gates)
+
+    def _resource(self, resource: str) -> str:
+        if self._inside is None:
+            raise RuntimeError("reads() and writes() belong inside the step's `with` block.")
+        if not isinstance(resource, str) or not resource:
+            raise TypeError('a resource is a string, such as "budget/ops".')
+        return storable(resource, self._known)
+
+    def reads(self, resource: str, value: Any = _NOT_GIVEN) -> None:
+        """Note a read. With its `value`, later gates in this run take that as their snapshot."""
+        name, now = self._resource(resource), clock.now()
+        seen = None if value is _NOT_GIVEN else capture(value, self._known)
+        touch = Touch(self.id, name, "read", "observed" if seen else "declared", now, self._frame.scope)
+        detail = Detail([touch], result_marks=seen.marks if seen else [])
+        self._send("touch", now, None, detail, seen.json if seen else ABSENT, for_gates=True)
+
+    def writes(self, resource: str) -> None:
+        """Note a write, which later reads of the resource then depend on."""
+        name, now = self._resource(resource), clock.now()
+        self._send("touch", now, None, Detail([Touch(self.id, name, "write", "declared", now)]))
+
+
+def step(name: str, *, kind: str = "tool_call", model: str | None = None, basis: object = None) -> Step:
+    """Record a block of a hand-written loop. `kind="decision"` records a model's decision and its `basis`."""
+    return Step(name, kind, model, basis)

@@ -1,1 +1,0 @@
-"""Turn calls into records: decorators, run context, resource names, values and redaction."""

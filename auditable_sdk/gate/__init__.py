@@ -1,1 +1,0 @@
-"""Judge consequential actions on live state, before and after they commit."""

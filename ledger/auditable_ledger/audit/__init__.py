@@ -1,0 +1,1 @@
+"""Checks and copies for an auditor: verification, bundles and backups."""

@@ -1,0 +1,164 @@
+"""Copy a ledger while agents write, and put a copy back.
+
+A copy carries a mark. However it is put back, by `restore` or by hand, the writer refuses it until
+`ledger recover` has recorded that whatever came after it is lost.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import sqlite3
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .. import clock, faults
+from ..address import STORE_VARIABLE
+from ..directory import Directory, sync_directory
+from ..errors import LedgerError, VerificationError
+from ..schema.chain import Walk
+from ..sqlite.store import SqliteStore, connect_as_stored, connect_empty
+from .verify import Verified, snapshot, verify, verify_store
+
+_MARK = b"This is a backup. Nothing is written to it until `auditable ledger recover` has run.\n"
+
+
+def _copy_database(source: Directory, target: Path, mode: int) -> None:
+    """One snapshot, and only what is in use: no free page goes with it."""
+    source.publish(target, b"", mode)
+    try:
+        with contextlib.closing(connect_as_stored(source)) as db:
+            db.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(target),))
+    except sqlite3.Error as error:
+        raise LedgerError(f"{source.database} cannot be copied to {target.parent}: {error}.") from None
+    with open(target, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def _copy_from_fleet(source: Directory, target: Path, mode: int) -> None:
+    """The evidence as it is, with the derived tables built from it. The digest key goes beside it."""
+    source.publish(target, b"", mode)
+    try:
+        with snapshot(source) as store:
+            try:
+                with contextlib.closing(SqliteStore(connect_empty(str(target)))) as copy, copy.transaction():
+                    Walk().run(store.rows(), copy.append)
+                    copy.set_note(store.note() or "")
+                    copy.mark_current()
+            except sqlite3.Error as error:
+                raise LedgerError(f"{source.shown} cannot be copied to {target.parent}: {error}.") from None
+            if store.value("SELECT has_table_privilege('ledger_secret', 'SELECT')"):  # an auditor's role has not
+                secret = f"{store.value('SELECT digest_key FROM ledger_secret')}\n".encode()
+                source.publish(target.with_name(source.digest_key.name), secret, mode)
+    except VerificationError as error:
+        raise VerificationError(f"no backup was made, since the ledger does not verify: {error}") from None
+    with open(target, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def back_up(directory: Directory, target: Path, *, with_key: bool) -> Verified:
+    """`target` appears only once it is whole, on disk and verified."""
+    target = Path(os.path.realpath(target))
+    if target.is_relative_to(os.path.realpath(directory.path)):
+        raise ValueError(f"{target} is inside the ledger, where an erasure would miss it. Name a place outside.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ValueError(f"{target} already exists. Name a new directory.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
+        copy = Directory(Path(scratch, "ledger"))
+        copy.path.mkdir(mode=0o700)
+        kept = directory.read_checkpoint()  # first, since it may only lag the database
+        (_copy_from_fleet if directory.store else _copy_database)(directory, copy.database, 0o600)
+        # The key before its handovers, which are written before it.
+        own_key = with_key and not directory.signing_key.is_symlink()
+        for path in (*([directory.signing_key] if own_key else []), directory.rotations, directory.digest_key):
+            with contextlib.suppress(FileNotFoundError):
+                copy.publish(copy.path / path.name, path.read_bytes(), 0o600)
+        copy.publish(copy.backup_mark, _MARK, 0o600)
+        outside = {f"the checkpoint in {directory.checkpoint}": kept or ""} if kept or not directory.store else {}
+        try:
+            with snapshot(copy) as store:
+                verified = verify_store(store, outside)
+                copy.publish(copy.checkpoint, (store.note() or "").encode(), 0o600)
+        except VerificationError as error:
+            raise VerificationError(f"no backup was made, since the ledger does not verify: {error}") from None
+        faults.point("backup.before_rename")
+        copy.path.replace(target)
+    sync_directory(target.parent)
+    return verified
+
+
+def checked_backup(source: Directory, directory: Directory) -> Verified:
+    """Raise unless the backup is whole, and may go to this directory."""
+    directory.require_usable()
+    if not source.database.is_file():
+        raise ValueError(f"{source} holds no ledger.db. Name a directory made by `auditable ledger backup`.")
+    if os.path.realpath(source.path) == os.path.realpath(directory.path):
+        raise ValueError(f"{source} is the ledger itself. Name the ledger with --dir, and the backup after `restore`.")
+    try:
+        verified = verify(source)
+    except VerificationError as error:
+        raise VerificationError(f"nothing was restored, since the backup does not verify: {error}") from None
+    origin = (directory.read_checkpoint() or "").partition("\n")[0]
+    if origin.startswith("auditable/") and origin != verified.key.partition("+")[0]:
+        raise ValueError(f"{source} is a backup of another ledger than {directory}. Restore it to a new directory.")
+    if verified.fleet and not directory.store:
+        raise ValueError(f"{source} is a backup of a fleet, which only PostgreSQL can carry on. Set {STORE_VARIABLE}.")
+    directory.create()
+    if not directory.is_ours():
+        raise ValueError(f"{directory} belongs to another user, who could not open what you restore. Run this as them.")
+    return verified
+
+
+def restore(source: Directory, directory: Directory, stop: Callable[[], object]) -> tuple[Verified, Path | None]:
+    """Returns where the database that was there has gone. `stop` ends the writer."""
+    verified = checked_backup(source, directory)
+    incoming = directory.replaced / f"incoming-{os.urandom(6).hex()}"
+    incoming.mkdir(parents=True, mode=0o700)
+    try:
+        _copy_database(source, incoming / "ledger.db", directory.mode())
+        with no_writer(directory, stop, "restored"):
+            directory.publish(directory.backup_mark, _MARK, directory.mode())
+            # What the directory still has is newer, and its checkpoint tells how much is lost.
+            for path in source.checkpoint, source.digest_key, source.rotations, source.signing_key:
+                if path.exists():
+                    mode = 0o600 if path == source.signing_key else directory.mode()
+                    directory.publish(directory.path / path.name, path.read_bytes(), mode)
+            aside = set_aside(directory)
+            faults.point("restore.before_database")
+            (incoming / "ledger.db").replace(directory.database)
+            sync_directory(directory.path)
+    finally:
+        shutil.rmtree(incoming, ignore_errors=True)
+    return verified, aside
+
+
+def set_aside(directory: Directory) -> Path | None:
+    """Move the database to where an erasure removes it. `ledger.db` goes last: while it is there, more may be."""
+    names = "ledger.db-wal", "ledger.db-shm", "ledger.db-journal", "ledger.db"
+    if not (paths := [directory.path / name for name in names if (directory.path / name).exists()]):
+        return None
+    aside = directory.replaced / clock.now().replace(":", "")
+    directory.replaced.mkdir(mode=0o700, exist_ok=True)
+    aside.mkdir(mode=0o700, exist_ok=True)
+    for path in paths:
+        path.replace(aside / path.name)
+    sync_directory(directory.path)
+    return aside
+
+
+@contextlib.contextmanager
+def no_writer(directory: Directory, stop: Callable[[], object], done: str) -> Iterator[None]:
+    with open(directory.open(directory.writer_lock, os.O_RDWR), "rb") as lock:
+        for _ in range(100):  # agents start it again as soon as they can
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                stop()
+                time.sleep(0.001)
+            else:
+                yield
+                return
+    raise LedgerError(f"nothing was {done}, since the ledger process keeps starting again. Stop the agents first.")

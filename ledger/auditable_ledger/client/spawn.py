@@ -1,0 +1,215 @@
+"""Start and stop the writer: as a detached process, or on a thread of this one."""
+
+import contextlib
+import fcntl
+import importlib.util
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..address import NO_DRIVER, STORE_VARIABLE
+from ..directory import EXPECT_VARIABLE, Directory
+from ..errors import Unavailable
+from ..ipc import transport
+from ..keys import KEY_FILE_VARIABLE
+
+if TYPE_CHECKING:
+    from ..sidecar import Server
+
+# The first process exits at once, so the sidecar is nobody's child and leaves no zombie.
+_BOOTSTRAP = """\
+import os, sys
+if os.fork(): os._exit(0)
+sys.path += [root for root in os.environ.pop("AUDITABLE_ROOTS").split(os.pathsep) if root not in sys.path]
+from auditable_ledger.__main__ import main
+main(*sys.argv[1:])
+"""
+_NEEDED = (
+    "auditable_ledger",
+    "msgspec",
+    "cryptography",
+    "_cffi_backend",
+    "psycopg",
+    "psycopg_binary",
+    "typing_extensions",
+)
+_DRIVER = "psycopg", "psycopg_binary", "typing_extensions"
+_NOT_INHERITED = "PYTHONPATH", "PYTHONINSPECT", "PYTHONSTARTUP"
+_LONGEST_EXIT = 600  # it first commits all that is spooled
+_LOG_BYTES = 1 << 20
+
+
+def _roots() -> str:
+    """Where this process finds what the sidecar needs, in case it is not installed the usual way."""
+    roots = []
+    for name in (*_NEEDED, *_DRIVER):
+        spec = importlib.util.find_spec(name)
+        if spec and spec.origin:
+            roots.append(str(Path(spec.origin).parents[1 if spec.submodule_search_locations else 0]))
+    return os.pathsep.join(roots)
+
+
+def spawn(directory: Directory, idle_timeout: float) -> bool:
+    """Start a sidecar, without waiting for it. Returns False if one is already starting or listening."""
+    directory.create()
+    if directory.store and not importlib.util.find_spec("psycopg"):
+        raise Unavailable(NO_DRIVER)
+    if not directory.is_ours():
+        raise Unavailable(
+            f"{directory} belongs to another user, and their ledger process is not running. "
+            "Run `auditable ledger serve` as that user."
+        )
+    if not sys.executable or getattr(sys, "frozen", False):
+        raise Unavailable("this program cannot start a Python process. Set AUDITABLE_MODE=embedded.")
+    with contextlib.ExitStack() as stack:
+        # The sidecar inherits this lock and keeps it until it listens, so racing clients start just one.
+        lock = _above_standard_streams(directory.open(directory.start_lock, os.O_RDWR))
+        stack.callback(os.close, lock)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        if transport.is_listening(directory):
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            return False
+        log = directory.open(directory.log, os.O_WRONLY | os.O_APPEND)
+        stack.callback(os.close, log)
+        if os.fstat(log).st_size > _LOG_BYTES:
+            os.ftruncate(log, 0)
+        environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        # Not an argument, which every user could read.
+        environment[STORE_VARIABLE] = directory.store.url if directory.store else ""
+        environment[EXPECT_VARIABLE] = directory.expect or ""
+        if key_file := environment.get(KEY_FILE_VARIABLE, "").strip():  # the sidecar has another working directory
+            environment[KEY_FILE_VARIABLE] = os.path.abspath(os.path.expanduser(key_file))
+        try:
+            subprocess.run(
+                [sys.executable, "-P", "-c", _BOOTSTRAP, str(directory), str(idle_timeout), str(lock)],
+                env=environment | {"AUDITABLE_ROOTS": _roots()},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[lock],
+                start_new_session=True,
+                timeout=10,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise Unavailable(f"a ledger process cannot be started ({error}). Set AUDITABLE_MODE=embedded.") from None
+    return True
+
+
+def _above_standard_streams(descriptor: int) -> int:
+    """A daemon that closed its standard streams gets their numbers back for other files."""
+    try:
+        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
+    finally:
+        os.close(descriptor)
+
+
+def last_words(directory: Directory) -> str:
+    with contextlib.suppress(OSError, IndexError):
+        return directory.log.read_text(errors="replace").strip().splitlines()[-1]
+    return "it left no message"
+
+
+class Embedded:
+    """The same server on a thread. Other processes use its socket, and take over when it ends."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._running: tuple[Server, threading.Thread] | None = None
+        self.lock = threading.RLock()
+        self.failure: str | None = None
+
+    def start(self) -> bool:
+        from ..sidecar import Server
+
+        with self.lock:
+            if self._running and self._running[1].is_alive():
+                return False
+            server = Server(self._directory, mode="embedded", idle_timeout=None)
+            thread = threading.Thread(target=self._serve, args=(server,), name="auditable-ledger", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError as error:
+                raise Unavailable(f"the embedded ledger cannot start: {error}") from None
+            self._running = server, thread
+            return True
+
+    def _serve(self, server: "Server") -> None:
+        try:
+            server.serve()
+            self.failure = None
+        except Exception as error:
+            self.failure = str(error)
+
+    def stop(self, *, for_good: bool = True) -> None:
+        with self.lock:
+            running, self._running = self._running, None
+            if running:
+                running[0].stop(for_good=for_good)
+                _join(running[1])
+
+
+def _join(thread: threading.Thread) -> None:
+    """Before Python 3.13, `join` returns while the thread still runs OpenSSL's clean-up, under a global lock.
+
+    A child forked then would inherit the lock as taken, and hang at its first signature.
+    """
+    thread.join()
+    if os.path.isdir("/proc/self/task"):
+        deadline = time.monotonic() + 10
+        while os.path.exists(f"/proc/self/task/{thread.native_id}") and time.monotonic() < deadline:
+            time.sleep(0.0002)
+    elif sys.version_info < (3, 13):
+        time.sleep(0.02)
+
+
+def wait_for_exit(directory: Directory, pid: int | None) -> None:
+    """Return once the writer has let go of the ledger and, if `pid` is given, that process has ended."""
+    deadline = time.monotonic() + _LONGEST_EXIT
+
+    def pause() -> None:
+        if time.monotonic() > deadline:
+            raise Unavailable(f"the ledger process has not exited. Its pid is in {directory.writer_lock}.")
+        time.sleep(0.005)
+
+    while pid is not None and _is_running(pid):
+        pause()
+    with contextlib.suppress(FileNotFoundError), open(directory.writer_lock, "rb") as lock:
+        while pid is None and not transport.is_listening(directory):
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                with contextlib.suppress(OSError):
+                    directory.socket.unlink()  # left by a writer that was killed
+                return
+            pause()
+
+
+def is_starting(directory: Directory) -> bool:
+    try:
+        with open(directory.start_lock, "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    if os.path.isdir("/proc/self"):
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][:1] != "Z"
+        return False
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return state.strip()[:1] not in ("", "Z")

@@ -1,0 +1,1 @@
+"""How processes on one host meet: the protocol, the socket, the spool and leases."""

@@ -1,0 +1,284 @@
+"""What a client may ask the writer, and what it gets back.
+
+Every request can be repeated safely, so a client that loses its connection just asks again.
+Clients send plain SHA-256 digests of keys, arguments and states. The writer keys them before storing.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import Annotated, Literal
+from urllib.parse import unquote
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from ..names import fold
+from ..tlog import record
+from ..tlog.record import ABSENT, Decision, Entry, Grade, Payload
+
+VERSION = 2
+
+
+class Seen(Struct):
+    """A run's last read of a resource. `payload` holds the state, if the read saw one."""
+
+    step: str
+    at: str
+    grade: Grade
+    payload: Payload | None
+
+
+class Summary(Struct):
+    id: str
+    seq: int
+    gate: str
+    status: record.Status
+    watch_until: str | None
+    reads: list[str]
+    writes: list[str]
+    undoes: str | None
+
+
+class StoredAction(Struct):
+    """An action's present state, with the payloads of the records that made it."""
+
+    id: str
+    seq: int
+    rev: int
+    run: str
+    step: str
+    gate: str
+    status: record.Status
+    verdict: str
+    reason: str | None
+    at: str
+    changed_at: str
+    watch_until: str | None
+    approved_by: str | None
+    approved_until: str | None
+    args_digest: str
+    state_digest: str | None
+    rejected: bool
+    in_review: bool
+    shadow: bool
+    intent: Payload | None
+    outcome: Payload | None
+    compensation: Payload | None
+    # It read what an erased action wrote, and that effect can no longer be rewound.
+    entangled: bool = False
+    has_outcome: bool = False
+    swept: bool = False
+    # Readings of `clock.uptime` since it took this status, the first on each clock.
+    uptimes: dict[str, int] = {}
+    # With status `rejected`: who said so, and their note.
+    rejection: tuple[str | None, str | None] = (None, None)
+
+
+class Namesake(Struct):
+    """Another action whose key folds to the same as a call's."""
+
+    id: str
+    seq: int
+    key: str | None
+    status: record.Status
+    note: str | None
+
+
+class Quarantine(Struct):
+    """`resource` is a name, or the start of names followed by `*`."""
+
+    seq: int
+    resource: str
+    by: str | None
+    reason: str | None
+    since: str
+
+    def covers(self, resource: str) -> bool:
+        """People write "rate/EUR/USD" for "rate/EUR%2FUSD", and to hold too much is the safe mistake."""
+        ours, names = fold(self.resource), (fold(resource), fold(unquote(resource)))
+        if not ours.endswith("*"):
+            return ours in names
+        return resource.startswith(self.resource[:-1]) or any(name.startswith(ours[:-1]) for name in names)
+
+
+def covering(quarantines: Iterable[Quarantine], resources: Collection[str]) -> list[Quarantine]:
+    return [found for found in quarantines if any(map(found.covers, resources))]
+
+
+class Context(Struct):
+    """What the ledger knows that bears on a gated call."""
+
+    prior: StoredAction | None
+    same_args: bool
+    seen: dict[str, Seen]
+    decision: Decision | None
+    quarantines: list[Quarantine]
+    namesakes: list[Namesake] = []
+    # Actions that keep one of the call's resources, since the world may not show their effects yet.
+    in_flight: list[StoredAction] = []
+
+
+class Status(Struct):
+    pid: int
+    mode: str
+    records: int | None
+    backlog_bytes: int
+    problem: str | None
+
+
+class Append(Struct, tag=True):
+    """Answered once the entry is on disk, under a signed checkpoint."""
+
+    entry: Entry
+
+
+class Flush(Struct, tag=True):
+    """Answered once all that is in any spool now is on disk."""
+
+
+class Lookup(Struct, tag=True):
+    run: str
+    scopes: list[str]
+    resources: list[str]
+    key_digest: str | None
+    args_digest: str
+    # The gate has no key: the digest stands for one call by a framework, and a held call is found by its arguments.
+    implied: bool = False
+    # Such a held call counts only if this run made it.
+    confined: bool = False
+    # Folded digests of the true key and of the stored one, which is all that older records have.
+    folded: tuple[str, str] | None = None
+    writes: list[str] = []
+
+
+class Keyed(Struct, tag=True):
+    digest: str
+
+
+class Load(Struct, tag=True):
+    actions: list[str]
+
+
+class Attention(Struct, tag=True):
+    """The actions that a sweep must look at: watched at `now`, unsettled, approved or marked for reversal."""
+
+    now: str
+
+
+class Writers(Struct, tag=True):
+    """The actions that wrote these resources, or may have, from `since` on; and older ones not yet settled."""
+
+    resources: list[str]
+    since: Annotated[int, Meta(ge=0, le=2**63 - 1)]
+    now: str
+
+
+class Quarantines(Struct, tag=True):
+    """Those in force."""
+
+
+class Recover(Struct, tag=True):
+    pass
+
+
+class Erase(Struct, tag=True):
+    """Needs a permit: see `Directory.permit`. `id` becomes the record's, so that asking again erases no more."""
+
+    id: str
+    by: str
+    runs: list[str] = []
+    resources: list[str] = []
+    texts: list[str] = []
+    before: str | None = None
+    force: bool = False
+    dry_run: bool = False
+
+
+class Unsettled(Struct):
+    what: str
+    state: str
+
+
+class Erased(Struct):
+    """What an erasure removed, or would. `seq` is its record, and None if nothing was removed."""
+
+    payloads: int
+    runs: int
+    actions: int
+    seq: int | None
+    unsettled: list[Unsettled] = []
+    # Runs that touched an erased resource, and keep other payloads.
+    partly_erased_runs: list[str] = []
+    entangled: list[str] = []
+    unmatched: list[str] = []
+
+
+class Rotate(Struct, tag=True):
+    """Needs a permit too. `to` is the path of the next key, if it is supplied. Answered with its verifier key."""
+
+    id: str
+    to: str | None = None
+
+
+class Lease(Struct, tag=True):
+    """In a fleet: keep other hosts off these names, for as long as the lease `alive(holder)` is held on this one.
+
+    Names are digests. `keys` are those of them that stand for a key, and `within` the holders around this one,
+    outermost first. Answered with `Taken`, or with nothing if the leases are now the holder's.
+    """
+
+    holder: str
+    within: list[str]
+    names: list[str]
+    keys: list[str]
+    step: str | None
+    # It will only find out what became of an action.
+    settling: bool
+
+
+class Taken(Struct):
+    name: str
+    by: str
+
+
+class Released(Struct, tag=True):
+    """Some holder has let go. The writer would notice by itself, but later."""
+
+
+class Manage(Struct, tag=True):
+    """Needs a permit. The subject is a host's verifier key; for `free`, its id."""
+
+    what: Literal["admit", "revoke", "free"]
+    subject: str
+
+
+class Report(Struct, tag=True):
+    pass
+
+
+class Stop(Struct, tag=True):
+    pass
+
+
+Privileged = Erase | Rotate | Manage
+Question = Lookup | Keyed | Load | Attention | Writers | Quarantines
+Operation = Append | Flush | Question | Lease | Released | Recover | Report | Stop | Privileged
+
+
+class Request(Struct):
+    version: int
+    operation: Raw
+    # On the machine's monotonic clock. A writer that wakes after it must not act: the client has given up.
+    expires: float | None = None
+    # The database that the client means, if it is not the directory's own.
+    store: str | None = None
+
+
+class Reply(Struct, omit_defaults=True):
+    outcome: Literal["ok", "working", "conflict", "busy", "unavailable"]
+    value: Raw = ABSENT
+    message: str = ""
+
+
+decode_request = msgspec.json.Decoder(Request).decode
+decode_operation = msgspec.json.Decoder(Operation).decode
+decode_reply = msgspec.json.Decoder(Reply).decode

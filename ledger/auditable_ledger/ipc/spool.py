@@ -1,0 +1,163 @@
+"""A process's outbox: append-only files that the writer reads and then deletes.
+
+One `write` puts a record beyond the reach of SIGKILL, of the agent or of the
+sidecar, without waiting for the disk. A power cut can still lose what the
+writer had not committed.
+
+A process holds a lock on the segment that it is writing, so a segment that
+can be locked is complete.
+"""
+
+import contextlib
+import fcntl
+import logging
+import os
+import struct
+import threading
+from collections import deque
+from zlib import crc32
+
+from .. import clock
+from ..directory import SPOOL_SUFFIX, Directory, is_same_file, sync_directory
+from ..errors import Unavailable
+from ..tlog.record import Body, Entry, encode
+
+# Length, CRC-32 and tag. The tag lets a gate wait for the few records that it needs, not for a backlog.
+FRAME = struct.Struct("<IIH")
+UNTAGGED, URGENT = 0, 1
+SEGMENT_BYTES = 8 << 20
+MEMORY_BYTES = 32 << 20
+
+log = logging.getLogger("auditable")
+
+
+def run_tag(run: str) -> int:
+    return crc32(run.encode()) % 65534 + 2
+
+
+def gap(cause: str, **facts: object) -> Entry:
+    return Entry(Body("gap", clock.new_id(), clock.now(), facts={"cause": cause, **facts}))
+
+
+class Spool:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._descriptor: int | None = None
+        self._size = self._partial = 0
+        self._path = ""
+        self.forget()
+
+    def forget(self) -> None:
+        """Start afresh. In a forked child, the segment and whatever waits stay the parent's."""
+        self._lock = threading.RLock()  # a finaliser or signal handler can record in mid-append
+        self._close()
+        self._waiting: deque[bytes] = deque()
+        self._waiting_bytes = 0
+        self._lost = 0
+        self._draining = False
+        self._error: OSError | Unavailable | None = None
+
+    def append(self, entry: Entry, tag: int = UNTAGGED) -> None:
+        """What cannot be written waits in memory, and what does not fit there is counted."""
+        data = encode(entry)
+        data = FRAME.pack(len(data), crc32(data), tag) + data
+        with self._lock:
+            descriptor = self._descriptor
+            if descriptor is not None and self._size <= SEGMENT_BYTES and not self._waiting:
+                try:
+                    written = os.write(descriptor, data)
+                except OSError as error:
+                    if error.errno is None:  # a signal handler's TimeoutError
+                        raise
+                    written = 0
+                if written == len(data):
+                    self._size += written
+                    return
+                self._partial = written
+            if self._waiting_bytes > MEMORY_BYTES:
+                self._lost += 1
+            else:
+                self._waiting.append(data)
+                self._waiting_bytes += len(data)
+            self._drain()
+
+    def sync(self) -> None:
+        """Put all that was appended on the disk, or raise."""
+        with self._lock:
+            self.check()
+            if self._error:
+                raise self._error
+            if self._descriptor is not None:
+                os.fsync(self._descriptor)
+                sync_directory(self._directory.spool)
+
+    def check(self) -> OSError | Unavailable | None:
+        """Write what waits, and notice a deleted segment. Returns the error if records still wait."""
+        with self._lock:
+            if self._descriptor is not None and not is_same_file(self._descriptor, self._path):
+                self._close()
+                self.append(gap("a spool file was deleted or moved while its process was writing to it"))
+            self._drain()
+            return self._error
+
+    def close(self) -> bool:
+        """Returns False if records still wait."""
+        with self._lock:
+            if self._directory.spool.is_dir():  # a ledger that was deleted whole is not brought back
+                self.check()
+            self._drain()
+            self._close()
+            if self._waiting or self._lost:
+                count = len(self._waiting) + self._lost
+                log.error("%d records never reached %s: %s", count, self._directory, self._error)
+            return not self._waiting
+
+    def _drain(self) -> None:
+        if self._draining:
+            return
+        self._draining = True
+        try:
+            while self._waiting:
+                self._write(self._waiting[0])
+                self._waiting_bytes -= len(self._waiting.popleft())
+                if self._lost and not self._waiting:
+                    lost, self._lost = self._lost, 0
+                    self.append(gap("the spool could not be written", records=lost))
+            self._error = None
+        except (OSError, Unavailable) as error:
+            if self._error is None:
+                log.warning("cannot write to %s, so records wait in memory: %s", self._directory, error)
+            self._error = error.with_traceback(None)
+        finally:
+            self._draining = False
+
+    def _write(self, data: bytes) -> None:
+        if self._descriptor is None or self._size > SEGMENT_BYTES:
+            self._close()
+            self._descriptor = self._open()
+        # After a short write the next attempt finishes the frame, so that the segment stays readable.
+        while self._partial < len(data):
+            self._partial += os.write(self._descriptor, data[self._partial :])
+        self._size += self._partial
+        self._partial = 0
+
+    def _open(self) -> int:
+        self._directory.create()
+        if not self._directory.store:  # for a fleet, the writer asks, since the database may be slow to answer
+            self._directory.require_expected()
+        draft = self._directory.spool / clock.new_id()
+        descriptor = self._directory.open(draft, os.O_WRONLY | os.O_APPEND, group=0o060)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            self._path = str(draft.rename(draft.with_suffix(SPOOL_SUFFIX)))
+        except OSError:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        self._size = self._partial = 0
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)

@@ -1,0 +1,1 @@
+"""A ledger in PostgreSQL, which the sidecars of a fleet share."""

@@ -1,0 +1,175 @@
+"""What a fleet's sidecar does differently for its clients: leases as rows, and the keys of other hosts."""
+
+import contextlib
+import time
+
+from .. import clock
+from ..directory import Directory
+from ..errors import Busy, LedgerError, Locked, Unavailable
+from ..ipc import protocol
+from ..schema import questions
+from ..schema.questions import OpenRun, Standing
+from ..server.ingest import Targets
+from ..server.service import BATCHES_BESIDE_GATES, Service
+from ..tlog.note import BadNote, VerifierKey
+from . import migration
+from .directory import FleetDirectory
+from .erasure import Scrub, erase
+from .presence import present
+from .recovery import recover
+from .sequencer import FleetWriter
+
+_RECONNECT_AFTER = 0.1
+
+
+class FleetService(Service[FleetWriter]):
+    directory: FleetDirectory
+
+    def __init__(self, directory: Directory) -> None:
+        super().__init__(directory)
+        self._failure: tuple[float, Busy] | None = None
+        self._holds_leases = directory.host.exists()  # it may, until the database says otherwise
+        self._scrub = Scrub(directory)
+
+    def _open(self) -> FleetWriter:
+        if self._failure and time.monotonic() < self._failure[0]:
+            raise Busy(str(self._failure[1]))
+        try:
+            if self.directory.holds_sqlite_ledger() and self.directory.host.exists():
+                migration.finish(self.directory)
+            return FleetWriter(self.directory)
+        except Busy as error:
+            self._failure = time.monotonic() + _RECONNECT_AFTER, error
+            raise
+        except LedgerError:  # waiting will not mend this
+            self._holds_leases = False
+            raise
+
+    def is_needed(self) -> bool:
+        """Only this host's sidecar can tell that its holders are gone, so it waits out an outage to say so."""
+        if self._writer:
+            self._holds_leases = bool(self._writer.leases.holders)
+        return self._holds_leases
+
+    def close(self) -> None:
+        self.is_needed()
+        super().close()
+
+    def _under_way(self, writer: FleetWriter) -> tuple[dict[str, Standing], dict[str, Standing]]:
+        return writer.leases.under_way()
+
+    def _open_runs(self, writer: FleetWriter) -> list[OpenRun]:
+        writer.processes.keep_only(self._processes.present)
+        return writer.processes.open_runs()
+
+    def drain(self, targets: Targets, limit: int) -> None:
+        """The gates of every other host wait for the batch in hand too."""
+        with self._writing(sound=False) as writer:
+            writer.processes.claim(clock.series_of(segment.name) for segment in targets)
+        seconds, size = BATCHES_BESIDE_GATES[-1]
+        if min(limit, sum(end - segment.done for segment, end in targets.items())) > size:
+            with self._writing() as writer:
+                if questions.last_action_began_after(writer.store, clock.after(clock.now(), -seconds)):
+                    limit = size
+        super().drain(targets, limit)
+
+    def tidy(self) -> bool:
+        self.release()  # first, since the rest needs a sound ledger
+        return super().tidy()
+
+    def release(self) -> None:
+        """Delete the rows of this host's holders that have finished or died."""
+        with self._writing(sound=False) as writer:
+            if gone := writer.leases.gone():
+                self._drain_urgent()
+                writer.leases.release(gone)
+
+    def _lease(self, ask: protocol.Lease) -> protocol.Taken | None:
+        self.release()
+        with self._writing(sound=False) as writer:
+            if writer.damage:  # the call would be refused anyway, and its row could outlast this sidecar
+                writer.require_sound()
+            return writer.leases.take(ask)
+
+    def answer(self, ask: protocol.Operation) -> object:
+        if isinstance(ask, protocol.Lease):
+            return self._lease(ask)
+        if isinstance(ask, protocol.Released):
+            with contextlib.suppress(Unavailable):
+                self.release()
+            return None
+        return super().answer(ask)
+
+    def _manage(self, ask: protocol.Manage) -> object:
+        with self._writing() as writer:
+            writer.require_in_force()
+            if ask.what == "free":
+                return writer.leases.free(ask.subject)
+            try:
+                key = VerifierKey.parse(ask.subject)
+            except BadNote as error:
+                raise Unavailable(str(error)) from None
+            with writer.stating() as statements:
+                if _changes_something(writer, ask, key):
+                    statements.append((writer.signer, ask.what, key))
+            return len(statements)
+
+    def _erase(self, ask: protocol.Erase) -> protocol.Erased:
+        self._require_all_read()
+        with self._writing() as writer, present(self.directory):
+            report = erase(writer, ask)
+        if not ask.dry_run:
+            self._scrub = Scrub(self.directory)
+            self.finish_erasure()
+            if self._scrub.problem:
+                raise Unavailable(self._scrub.problem)
+        return report
+
+    def _recover(self) -> str:
+        with self._writing(sound=False) as writer, present(self.directory):
+            done = recover(writer)
+        self.close()
+        return done
+
+    def finish_erasure(self) -> None:
+        try:
+            if self._scrub.is_due() and self._writer and self._scrub.is_needed(self._writer):
+                self._try_scrub(self._scrub)
+        except Busy:
+            self._scrub.failed(None)
+        except Unavailable as error:
+            self._scrub.failed(error)
+
+    def _try_scrub(self, scrub: Scrub) -> None:
+        with self._writing() as writer:
+            head, owed = writer.last_id, scrub.owes_directory(writer)
+        if owed:
+            self._read_every_frame()
+        with self._writing() as writer:
+            if owed:
+                scrub.clean(self.intake)
+            if erasures := scrub.pending(writer):
+                with present(self.directory):
+                    if not scrub.rewrite(writer.store, erasures):
+                        raise Locked("a reader, or another host's scrub, is in the way")
+            scrub.finished(head)
+
+    def trouble(self) -> str | None:
+        return super().trouble() or self._scrub.problem
+
+
+def _changes_something(writer: FleetWriter, ask: protocol.Manage, key: VerifierKey) -> bool:
+    lineage = writer.lineage
+    writer.require_in_force()
+    known = key in lineage.hosts or lineage.is_invited(key)
+    if key.name != lineage.current.name:
+        raise Unavailable(f"that key is for the ledger {key.name}, and this one is {lineage.current.name}.")
+    if ask.what == "admit":
+        if key in lineage.revoked or key in lineage.keys[:-1]:
+            raise Unavailable("that key was retired, which is for good. Give its host a new one.")
+        return not known
+    if key == writer.signer.key:
+        raise Unavailable("that is this host's own key. Revoke it from another host, or run `auditable key --rotate`.")
+    if not known:
+        raise Unavailable("that key was never admitted, and never joined. `auditable ledger hosts` lists the keys.")
+    return key not in lineage.revoked

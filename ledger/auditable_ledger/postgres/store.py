@@ -1,0 +1,244 @@
+"""The ledger in one schema of a PostgreSQL database. An advisory lock gives its writers their order.
+
+Which of a batch's names a table already has, without a search of its index for each.
+
+The ids of one process ascend, so most of a batch lies past the last that is stored, and one search shows that for all.
+Only the speed rests on that: the answer is right for any names, since the columns sort as Python's strings do.
+"""
+
+import contextlib
+import operator
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, Self, TypeVar
+
+from .. import clock
+from ..address import Address
+from ..errors import LedgerError, Locked, Unavailable
+from ..schema import tables
+from ..schema.projection import consequential, from_bodies, project, project_consequences
+from ..schema.store import BODIES, LOWEST_STORED_LEVEL, Prepared, Row, Store, payload_rows, record_rows
+from ..tlog.merkle import Node
+from ..tlog.record import Draft, Record, encode
+from . import catalog, ddl, fitting
+from .connection import PostgresConnection, insertion
+
+# Fewer are searched for more quickly than another round trip is made.
+_WORTH_A_RANGE = 64
+
+
+def present(db: PostgresConnection, table: str, column: str, names: Sequence[str]) -> set[str]:
+    if len(names) >= _WORTH_A_RANGE:
+        names = _possible(db, table, column, dict.fromkeys(names))
+    if not names:
+        return set()
+    sql = f"SELECT {column} FROM {table} WHERE {column} = ANY (ARRAY(SELECT j.value FROM json_each(?) AS j))"
+    return {row[0] for row in db.execute(sql, (encode(names).decode(),))}
+
+
+def _possible(db: PostgresConnection, table: str, column: str, names: Iterable[str]) -> list[str]:
+    possible: list[str] = []
+    ranges: dict[str, list[str]] = {}
+    for _, alike in groupby(sorted(names), clock.series_of):
+        if len(series := [*alike]) < _WORTH_A_RANGE:
+            possible += series
+        else:
+            ranges[series[0]] = series
+    if ranges:
+        sql = f"""SELECT low, last FROM unnest(?::text[], ?::text[]) AS given (low, high), LATERAL (
+            SELECT {column} AS last FROM {table} WHERE {column} BETWEEN low AND high ORDER BY 1 DESC LIMIT 1
+        ) AS found"""
+        for low, last in db.execute(sql, ([*ranges], [series[-1] for series in ranges.values()])):
+            possible += ranges[low][: bisect_right(ranges[low], last)]
+    return possible
+
+
+T = TypeVar("T")
+
+STALL_SECONDS = 5
+# Advisory locks are known by two numbers. The first is the schema's, so that tenants never wait for each other.
+LOCK_SPACE = "(SELECT oid::int FROM pg_namespace WHERE nspname = current_schema())"
+# A host's own lock has an odd number. Whoever takes both of these takes the log's first.
+_LOG_LOCK, LEASES_LOCK = 0, 2
+_WRITER_SETTINGS = f"""SET lock_timeout = '3s'; SET statement_timeout = 0; SET jit = off;
+    SET idle_in_transaction_session_timeout = 0;
+    SET enable_seqscan = off; -- else a plan that was made while a table was empty would go on scanning it
+    SET plan_cache_mode = force_generic_plan;
+    SET tcp_keepalives_idle = {STALL_SECONDS}; SET tcp_keepalives_interval = 1; SET tcp_keepalives_count = 3;
+    SET tcp_user_timeout = '{2 * STALL_SECONDS}s'; -- no keepalive is sent while an answer is unacknowledged
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
+# A host that froze, or lost its network, in the middle of a commit would stop all the others.
+_END_STALLED = f"""SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND granted AND classid = {LOCK_SPACE}::oid AND objsubid = 2
+        AND objid IN ({_LOG_LOCK}, {LEASES_LOCK})
+        AND datname = current_database() AND wait_event_type = 'Client' AND application_name <> 'auditable (patient)'
+        AND state_change < clock_timestamp() - interval '{STALL_SECONDS} s'"""
+_FEW = 8
+
+
+def taking(lock: int) -> str:
+    return f"SELECT pg_advisory_xact_lock({LOCK_SPACE}, {lock})"
+
+
+class PostgresStore(Store):
+    db: PostgresConnection
+
+    def __init__(self, address: Address) -> None:
+        self.db = PostgresConnection(address)
+        self._version: int | None = None
+        self._fetched: dict[tuple[int, int], Any] = {}
+
+    @classmethod
+    def for_writing(cls, address: Address) -> Self:
+        store = cls(address)
+        try:
+            store.db.script(_WRITER_SETTINGS)
+            if not store.exists():
+                store._create()
+            store.refuse_newer()
+        except BaseException:
+            store.close()
+            raise
+        return store
+
+    def close(self) -> None:
+        self.db.raw.close()
+
+    def relations(self) -> set[str]:
+        sql = f"SELECT relname::text FROM pg_class WHERE relnamespace = {LOCK_SPACE}::oid"
+        return {row[0] for row in self.db.execute(sql)}
+
+    def exists(self) -> bool:
+        return "ledger_state" in self.relations()
+
+    def _create(self) -> None:
+        if self.value("SELECT current_schema()") is None:
+            raise Unavailable(
+                f"{self.db.address} has no schema on its search path that its user may use. Run CREATE SCHEMA there."
+            )
+        with self.transaction():
+            if "ledger_state" in (found := self.relations()):
+                return
+            if taken := sorted(found & ddl.EVERYTHING.keys()):
+                raise Unavailable(
+                    f"{self.db.address} already has something called {taken[0]}. Give the ledger a database of its "
+                    "own, or a schema: add ?options=-csearch_path%3DNAME to the address."
+                )
+            self.db.script(";\n".join(ddl.EVERYTHING.values()))
+            self.db.execute("INSERT INTO ledger_state VALUES (0, ?, NULL)", (tables.VERSION,))
+
+    @contextlib.contextmanager
+    def transaction(self, kind: str = "IMMEDIATE", lock: int = _LOG_LOCK) -> Iterator[None]:
+        opening = ["BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"]
+        if kind == "IMMEDIATE":  # each statement after the lock must see what its last holder committed
+            opening = ["BEGIN ISOLATION LEVEL READ COMMITTED", taking(lock)]
+        try:
+            with self.db.transaction(*opening):
+                yield
+        except Locked:
+            with contextlib.suppress(LedgerError):
+                self.db.execute(_END_STALLED)
+            raise
+
+    def be_patient(self) -> None:
+        """For the rest of this transaction, wait for any lock, and do not be taken for a host that has frozen."""
+        self.db.script("SET LOCAL application_name = 'auditable (patient)'; SET LOCAL lock_timeout = 0")
+
+    def version(self) -> int:
+        if self._version is None:
+            self._version = int(self.value("SELECT version FROM ledger_state") or 0)
+        return self._version
+
+    def forget_version(self) -> None:
+        self._version = None
+
+    def fit(self, name: str) -> str:
+        return fitting.fit(name)
+
+    def fitted(self, records: Sequence[Record]) -> Sequence[Record]:
+        return [*map(fitting.fitted, records)]
+
+    def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
+        if len(rows) > _FEW:
+            new, rows = self._split(table, rows) if on_conflict else (rows, [])
+            self.db.copy(table, [*ddl.COLUMNS[table].values()], new)
+        for row in rows:
+            self.db.execute(insertion(table, len(row), on_conflict), row)
+
+    def _split(self, table: str, rows: Sequence[Row]) -> tuple[Sequence[Row], Sequence[Row]]:
+        """COPY is far quicker, but cannot resolve a conflict. These are the rows that can have none, and the rest."""
+        columns = [*ddl.COLUMNS[table]]
+        key_of = operator.itemgetter(*map(columns.index, tables.DERIVED_ORDER[table].split(", ")))
+        new: dict[Any, Row] = {}
+        rest = [row for row in rows if new.setdefault(key_of(row), row) is not row]  # while the server is still busy
+        if stored := present(self.db, table, columns[0], [row[0] for row in rows]):
+            rest = [row for row in rows if row[0] in stored or new[key_of(row)] is not row]
+        return [row for row in new.values() if row[0] not in stored], rest
+
+    def known_ids(self, ids: list[str]) -> set[str]:
+        known = present(self.db, "client_ids", "id", names := [*map(fitting.fit, ids)])
+        return {id for id, name in zip(ids, names, strict=True) if name in known} if known else known
+
+    def prepare_first(self, drafts: Sequence[Draft], size: int) -> Sequence[Prepared]:
+        return [Prepared([payload_rows(enumerate([draft.payload for draft in drafts], size))], ())]
+
+    def prepare(self, records: Sequence[Record], nodes: Iterable[Node]) -> Prepared:
+        fitted = self.fitted(records)
+        return Prepared([record_rows(records), *from_bodies(fitted, nodes, are_new=True)], consequential(fitted))
+
+    def write(self, prepared: Prepared) -> None:
+        for rows in prepared.writes:
+            self.insert(*rows)
+        project_consequences(self, prepared.consequential)
+
+    def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
+        project(self, self.fitted(records), nodes)
+
+    def scan(self, sql: str) -> Iterator[Row]:
+        return self.db.scan(sql)
+
+    def bodies(self) -> Iterator[Row]:
+        return self.db.scan(BODIES, 2000)  # they are small, unlike payloads
+
+    def columns(self, table: str) -> list[str]:
+        sql = """SELECT attname::text FROM pg_attribute WHERE attrelid = to_regclass(?) AND attnum > 0
+            AND NOT attisdropped ORDER BY attnum"""
+        return [row[0] for row in self.db.execute(sql, (table,))]
+
+    def with_nodes(self, compute: Callable[[Callable[[int, int], bytes]], T]) -> T:
+        """Run a computation on the tree with one round trip. A first pass finds out which nodes it wants."""
+        leaves: list[int] = []
+        inner: list[tuple[int, int]] = []
+
+        def want(level: int, position: int) -> bytes:
+            if level < LOWEST_STORED_LEVEL:
+                leaves.extend(range(position << level, position + 1 << level))
+            else:
+                inner.append((level, position))
+            return b""
+
+        compute(want)
+        sql = """SELECT 0, seq, record_id FROM records
+                WHERE seq = ANY (ARRAY(SELECT j.value::bigint FROM json_each(?) AS j))
+            UNION ALL SELECT level, position, encode(hash, 'hex') FROM json_each(?) AS j
+                JOIN tree ON (level, position) = ((j.value::json ->> 0)::bigint, (j.value::json ->> 1)::bigint)"""
+        rows = self.db.execute(sql, (encode(leaves).decode(), encode(inner).decode()))
+        self._fetched = {(level, at): bytes.fromhex(found) if level else found for level, at, found in rows}
+        try:
+            return compute(self.node)
+        finally:
+            self._fetched = {}
+
+    def _stored_node(self, level: int, position: int) -> Any:
+        return self._fetched.get((level, position)) or super()._stored_node(level, position)
+
+    def _record_id(self, seq: int) -> Any:
+        return self._fetched.get((0, seq)) or super()._record_id(seq)
+
+    def redefined(self) -> str | None:
+        return next((str(fault) for fault in catalog.faults(self.db, self.version())), None)
+
+    def alarm(self) -> str | None:
+        found: str | None = self.value("SELECT damage FROM ledger_state")
+        return found

@@ -1,0 +1,197 @@
+"""What gates and sweeps ask of the derived tables."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ..ipc.protocol import Namesake, Quarantine, Seen, StoredAction, Summary
+from ..names import folded_digest
+from ..tlog.record import Decision, Payload, decode_detail, encode
+from .run_status import BY_ENTRIES
+from .store import Store
+from .tables import HELD, UNFINISHED, WAITING
+
+
+class Standing(NamedTuple):
+    status: str
+    rev: int
+    holder: str | None
+    run: str
+
+
+class OpenRun(NamedTuple):
+    """A run, and the entry or step that keeps it running."""
+
+    run: str
+    kind: str
+    id: str
+    began_at: str
+
+
+# A gated call is left out, since its action's end is the step's.
+OPEN_RUNS = f"""SELECT run_id, 'entry' AS kind, entry_id AS id, began_at FROM run_entries WHERE status = 'running'
+    UNION ALL SELECT run_id, 'step', status_step, started_at FROM runs
+    WHERE {UNFINISHED} AND status = 'running' AND status_rank < {BY_ENTRIES}
+        AND (SELECT action_id FROM step_rows WHERE step_id = status_step) IS NULL"""
+
+
+def open_runs(store: Store) -> list[OpenRun]:
+    return [OpenRun(*row) for row in store.db.execute(OPEN_RUNS)]
+
+
+def last_step_at(store: Store, run: str, series: str) -> str:
+    sql = "SELECT max(coalesce(ended_at, started_at)) FROM step_rows WHERE run_id = ? AND step_id LIKE ?"
+    return store.value(sql, run, f"{series}%") or ""
+
+
+def _payload(store: Store, seq: int | None) -> Payload | None:
+    if seq is None:
+        return None
+    sql = "SELECT salt, detail, args, result, states FROM payloads WHERE seq = ?"
+    row = store.db.execute(sql, (seq,)).fetchone()
+    return Payload(*row) if row else None
+
+
+def standing(store: Store, action_id: str) -> Standing | None:
+    sql = "SELECT status, rev, holder, run_id FROM actions WHERE action_id = ?"
+    row = store.db.execute(sql, (action_id,)).fetchone()
+    return Standing(*row) if row else None
+
+
+def under_way(store: Store) -> dict[str, Standing]:
+    rows = store.db.execute(
+        f"""SELECT action_id, status, rev, holder, run_id FROM actions
+        WHERE {WAITING} AND status IN ('running', 'compensating')"""
+    )
+    return {row[0]: Standing(*row[1:]) for row in rows}
+
+
+def last_action_began_after(store: Store, moment: str) -> bool:
+    return bool(store.value("SELECT started_at > ? FROM actions ORDER BY seq DESC LIMIT 1", moment))
+
+
+def owner_of_key(store: Store, key_digest: str, args_digest: str | None) -> str | None:
+    """A rejected action owns its key only against the very call that was rejected."""
+    sql = "SELECT action_id, status = 'rejected', args_digest FROM actions WHERE key_digest = ?"
+    rows = store.db.execute(sql, (key_digest,)).fetchall()
+    owners = [(rejected, id) for id, rejected, digest in rows if not rejected or digest == args_digest]
+    return max(owners)[1] if owners else None
+
+
+_NOTE = "(SELECT note FROM reviews AS r WHERE r.action_id = a.action_id AND decision = 'rejected')"
+
+
+def namesakes(store: Store, key_digest: str, *folded: str) -> list[Namesake]:
+    select = f"SELECT action_id, seq, key, status, CASE WHEN status = 'rejected' THEN {_NOTE} END FROM actions AS a"
+    sql = f"""{select} WHERE key_digest = ?
+        UNION {select} WHERE folded_digest IN (?, ?) AND +key_digest IS NOT NULL ORDER BY 2"""
+    return [Namesake(*row) for row in store.db.execute(sql, (key_digest, *folded))]
+
+
+def in_flight(store: Store, resources: list[str]) -> list[str]:
+    digests = {*map(folded_digest, resources)}
+    sql = "SELECT action_id FROM in_flight WHERE resource = ?"
+    return sorted({row[0] for digest in digests for row in store.db.execute(sql, (digest,))})
+
+
+def held_without_key(store: Store, args_digest: str, run: str | None = None, *, confined: bool = False) -> str | None:
+    """With no key, only the run that was refused is known to be repeating the call that a person rejected."""
+    sql = f"""SELECT action_id FROM actions INDEXED BY held WHERE args_digest = ? AND {HELD} AND key IS NULL
+        AND ({"" if confined else "status <> 'rejected' OR "}run_id = ?) ORDER BY seq DESC"""
+    row = store.db.execute(sql, (args_digest, run and store.fit(run))).fetchone()
+    return row[0] if row else None
+
+
+def load(store: Store, action_id: str) -> StoredAction | None:
+    row = store.db.execute(
+        """SELECT action_id, intent_seq, rev, run_id, step_id, gate, status, verdict, reason, started_at,
+            changed_at, watch_until, approved_by, approved_until, args_digest, state_digest,
+            rejected, EXISTS (SELECT 1 FROM reviews AS r WHERE r.action_id = a.action_id AND decision IS NULL), shadow,
+            intent_seq, outcome_seq, compensation_seq,
+            EXISTS (SELECT 1 FROM entangled AS e WHERE e.action_id = a.action_id), swept_at, uptimes
+        FROM actions AS a WHERE action_id = ?""",
+        (store.fit(action_id),),
+    ).fetchone()
+    if row is None:
+        return None
+    columns, flags, seqs, (entangled, swept_at, uptimes) = row[:-9], row[-9:-6], row[-6:-3], row[-3:]
+    fields: list[Any] = [*columns, *map(bool, flags), *(_payload(store, seq) for seq in seqs)]
+    fields += [bool(entangled), seqs[1] is not None, swept_at is not None, msgspec.json.decode(uptimes or "{}")]
+    stored = StoredAction(*fields)
+    if stored.status == "rejected":
+        sql = "SELECT decided_by, note FROM reviews WHERE action_id = ? AND decision = 'rejected'"
+        stored.rejection = store.db.execute(sql, (stored.id,)).fetchone() or stored.rejection
+    return stored
+
+
+def last_read(store: Store, run: str, resource: str, scopes: list[str]) -> Seen | None:
+    """The run's last read that saw the state; failing that, its last read of any kind."""
+    for grade in ("observed", "declared", "inferred") if scopes else ():
+        row = store.db.execute(
+            f"""SELECT step_id, at, grade, seq FROM touches INDEXED BY snapshots
+            WHERE run_id = ? AND resource = ? AND grade = ? AND scope IS NOT NULL
+                AND scope IN ({", ".join("?" * len(scopes))})
+            ORDER BY at DESC LIMIT 1""",
+            (store.fit(run), store.fit(resource), grade, *scopes),
+        ).fetchone()
+        if row:
+            payload = _payload(store, row[3]) if grade == "observed" else None
+            if payload:
+                payload.args = None
+            return Seen(row[0], row[1], row[2], payload)
+    return None
+
+
+def last_decision(store: Store, run: str) -> Decision | None:
+    row = store.db.execute(
+        """SELECT step_id, model, (SELECT detail FROM payloads WHERE seq = s.seq)
+        FROM step_rows AS s INDEXED BY decisions
+        WHERE run_id = ? AND kind = 'decision' ORDER BY started_at DESC LIMIT 1""",
+        (store.fit(run),),
+    ).fetchone()
+    return Decision(row[0], row[1], decode_detail(row[2]).basis if row[2] else None) if row else None
+
+
+def quarantines(store: Store) -> list[Quarantine]:
+    sql = "SELECT seq, resource, imposed_by, reason, imposed_at FROM quarantines WHERE released_at IS NULL"
+    return [Quarantine(*row) for row in store.db.execute(sql)]
+
+
+_SUMMARY = """SELECT a.action_id, a.intent_seq, a.gate, a.status, a.watch_until,
+    (SELECT detail FROM payloads WHERE seq = a.intent_seq)"""
+
+
+def _summaries(store: Store, sql: str, *params: object) -> list[Summary]:
+    found = []
+    for action_id, seq, gate, status, watch_until, text in store.db.execute(sql, params):
+        detail = decode_detail(text or "{}")
+        reads = [read.resource for read in detail.reads.values()]
+        found.append(Summary(action_id, seq, gate, status, watch_until, reads, detail.writes, detail.undoes))
+    return sorted(found, key=lambda summary: summary.seq)
+
+
+def needing_attention(store: Store, now: str) -> list[Summary]:
+    return _summaries(
+        store,
+        f"""{_SUMMARY} FROM actions AS a WHERE watch_until > ? AND +status IN ('committed', 'compensated')
+        UNION ALL {_SUMMARY} FROM actions AS a WHERE {WAITING}""",
+        now,
+    )
+
+
+def writers(store: Store, resources: list[str], since: int, now: str) -> list[Summary]:
+    return _summaries(
+        store,
+        f"""{_SUMMARY} FROM actions AS a
+        WHERE action_id IN (
+            SELECT s.action_id FROM json_each(?1) AS j
+            CROSS JOIN touches AS t ON t.resource = j.value AND t.mode = 'write'
+            CROSS JOIN step_rows AS s ON s.step_id = t.step_id
+        ) AND (
+            intent_seq >= ?2 OR status NOT IN ('committed', 'compensated')
+            OR status = 'compensated' AND watch_until > ?3
+        )""",
+        encode([*map(store.fit, resources)]).decode(),
+        since,
+        now,
+    )

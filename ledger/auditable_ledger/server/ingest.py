@@ -1,0 +1,279 @@
+"""Which spooled records make the next batch, and having it ready by the time the last one is on disk.
+
+The writer's side of the spool: find segments, read whole frames, delete what is committed.
+
+Positions live in memory only. After a restart a segment is read from its
+start again, and the records' ids remove the duplicates.
+"""
+
+import contextlib
+import fcntl
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future
+from pathlib import Path
+from typing import NamedTuple
+from zlib import crc32
+
+from .. import clock
+from ..directory import Directory
+from ..ipc.spool import FRAME, SEGMENT_BYTES, URGENT, run_tag
+from ..ipc.watching import Watch
+from ..tlog.record import SALT_BYTES, Body, Entry, decode_entry, drafted, encode
+
+SMALL_BACKLOG = 64 << 10
+_SCAN_BYTES = 256 << 10
+_SLACK = 8 << 10  # read past the last frame's start, which mostly takes in its end
+_BLANK = b"#"  # what an erasure leaves of a committed frame. JSON never starts so
+_LEAST_WEIGHT = 1200  # a small record's objects and rows take far more than its text
+_SWELLING = 3  # a detail is decoded into objects, and one emoji makes Python keep four bytes for each letter
+
+log = logging.getLogger("auditable")
+
+
+class Segment:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.name
+        self._location = str(path)
+        self.done = 0  # every frame before this offset is committed
+        self.whole = 0  # frames up to this offset are known to be complete
+        self.size = 0
+        self.tags: dict[int, int] = {}  # where each tag's last frame ends
+        self._complete = False
+
+    def scan(self) -> None:
+        """Find the frames that arrived since the last scan."""
+        if self._complete:
+            return
+        try:
+            size = os.stat(self._location).st_size
+            # A backlog can be hundreds of full segments, and every gated call has them all scanned.
+            if complete := size > SEGMENT_BYTES and self.is_closed():
+                size = os.stat(self._location).st_size
+            if size != self.size:
+                with open(self._location, "rb", buffering=0) as file:
+                    self._find_frames(file.fileno(), size)
+        except FileNotFoundError:
+            return
+        self.size, self._complete = size, complete
+
+    def _find_frames(self, descriptor: int, size: int) -> None:
+        unpack, header, tags, offset = FRAME.unpack_from, FRAME.size, self.tags, self.whole
+        while len(data := os.pread(descriptor, min(_SCAN_BYTES, max(size - offset, 0)), offset)) >= header:
+            first, last = offset, offset + len(data) - header
+            while offset <= last:
+                length, _, tag = unpack(data, offset - first)
+                if length == 0 or offset + header + length > size:
+                    return
+                self.whole = tags[tag] = offset = offset + header + length
+
+    def read(self, starts: range, room: float) -> tuple[list[Entry], int]:
+        """The entries whose frames start in this range, and the offset at which they end. Any thread may call it.
+
+        It stops early once their weight fills `room`. Weight is length, raised for what takes more memory than most.
+        """
+        first, whole, entries = starts.start, self.whole, list[Entry]()
+        try:
+            with open(self._location, "rb", buffering=0) as file:
+                data = os.pread(file.fileno(), min(starts.stop + _SLACK, whole) - first, first)
+                unpack, header, salts = FRAME.unpack_from, FRAME.size, new_salts()
+                offset, last = 0, min(len(starts) - 1, len(data) - header)
+                while offset <= last and room > 0:
+                    length, checksum, _ = unpack(data, offset)
+                    start, offset = offset, offset + header + length
+                    frame = data[start + header : offset]
+                    if len(frame) < length:
+                        offset = min(offset, whole - first)
+                        frame = os.pread(file.fileno(), offset - start - header, first + start + header)
+                    try:
+                        if crc32(frame) == checksum:
+                            entries.append(draft := drafted(decode_entry(frame), next(salts)))
+                            if draft.detail is not None or not frame.isascii():
+                                length *= _SWELLING
+                            room -= length if length > _LEAST_WEIGHT else _LEAST_WEIGHT
+                            continue
+                    except (ValueError, RecursionError):
+                        pass
+                    if frame[:1] != _BLANK:
+                        room -= _LEAST_WEIGHT
+                        entries.append(
+                            self._gap("a spooled record was damaged", first + start, first + start + len(frame))
+                        )
+        except FileNotFoundError:
+            return [self._gap("a spool file was deleted before it was read", first, whole)], whole
+        if starts and not offset:
+            return [self._gap("a spool file was cut short before it was read", first, whole)], whole
+        return entries, first + offset
+
+    def _gap(self, cause: str, start: int, end: int) -> Entry:
+        # The id is fixed by the place, so that reading the segment again adds no second gap.
+        facts = {"cause": cause, "bytes": end - start}
+        return Entry(Body("gap", f"{self.path.stem}@{start}", clock.now(), facts=facts))
+
+    def may_name(self, run: str, end: int) -> bool:
+        """Whether a record up to `end` could be this run's. A long backlog has nearly every tag in it by chance."""
+        try:
+            with open(self._location, "rb", buffering=0) as file:
+                return encode(run) in os.pread(file.fileno(), end - self.done, self.done)
+        except OSError:
+            return True
+
+    def blank_committed(self) -> None:
+        """In place, since its process may still be appending to it."""
+        with contextlib.suppress(FileNotFoundError), open(self.path, "r+b") as file:
+            offset = 0
+            while offset < self.done:
+                length = FRAME.unpack(os.pread(file.fileno(), FRAME.size, offset).ljust(FRAME.size, b"\0"))[0]
+                offset += FRAME.size
+                os.pwrite(file.fileno(), _BLANK * min(length, max(self.done - offset, 0)), offset)
+                offset += length
+            os.fsync(file.fileno())
+
+    def is_closed(self) -> bool:
+        try:
+            with open(self.path, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except FileNotFoundError:
+            pass
+        return True
+
+    def torn_end(self) -> list[Entry]:
+        if self.size <= self.whole:
+            return []
+        return [self._gap("a process stopped in the middle of writing a record", self.whole, self.size)]
+
+
+def new_salts() -> Iterator[str]:
+    while True:
+        yield from os.urandom(SALT_BYTES * 32).hex(" ", SALT_BYTES).split()
+
+
+Targets = dict[Segment, int]
+
+
+class Intake:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._segments: dict[str, Segment] = {}
+        self._watch = Watch(directory.spool)
+        self.unreadable: dict[str, str] = {}
+
+    def refresh(self, *, hurried: bool = False) -> None:
+        """`hurried` lists the spool only if it seems to have changed."""
+        logged, self.unreadable = self.unreadable, {}
+        if not hurried or logged or self._watch.may_have_changed():
+            for name in self._directory.segments():
+                if name not in self._segments:
+                    self._segments[name] = Segment(self._directory.spool / name)
+        for name, segment in list(self._segments.items()):
+            try:
+                segment.scan()
+            except OSError as error:
+                del self._segments[name]
+                self.unreadable[name] = f"a spool file cannot be read, so its records wait: {error}"
+                if name not in logged:
+                    log.error("%s", self.unreadable[name])
+
+    def everything(self) -> Targets:
+        return {segment: segment.whole for segment in self._segments.values() if segment.done < segment.whole}
+
+    def urgent(self, run: str | None = None) -> Targets:
+        """What must be committed to cover outcomes, and what gates in this run rest on.
+
+        Small backlogs go too, which keeps the usual order.
+        """
+        targets = {}
+        for segment, end in self.everything().items():
+            if end - segment.done > SMALL_BACKLOG:
+                end = segment.tags.get(URGENT, 0)
+                if run is not None and (last := segment.tags.get(run_tag(run), 0)) > max(end, segment.done):
+                    end = last if segment.may_name(run, last) else end
+            if end > segment.done:
+                targets[segment] = end
+        return targets
+
+    def finished(self) -> list[Segment]:
+        """Segments that will get no more frames and have none left to commit."""
+        closed = [s for s in self._segments.values() if s.done >= s.whole and s.is_closed()]
+        for segment in closed:
+            segment.scan()  # it may have grown just before it closed
+        return [segment for segment in closed if segment.done >= segment.whole]
+
+    def blank_committed(self) -> None:
+        for segment in self._segments.values():
+            segment.blank_committed()
+
+    def remove(self, segment: Segment) -> None:
+        segment.path.unlink(missing_ok=True)
+        del self._segments[segment.name]
+
+
+_WORTH_READING_AHEAD = 128 << 10
+# However many bytes a batch may have, this keeps two batches within the sidecar's memory. See `Segment.read`.
+_MOST_WEIGHT = 4 << 20
+
+# In each segment, where the frames of a batch may start.
+Portion = dict[Segment, range]
+
+
+class Haul(NamedTuple):
+    entries: Sequence[Entry]
+    ends: dict[Segment, int]
+
+
+def _portion(targets: Targets, limit: int, done: Mapping[Segment, int]) -> Portion:
+    """About `limit` bytes, shared among the processes that wrote the targets.
+
+    Each gives its oldest segment, so its records are committed in order, and a long backlog is deleted as it drains.
+    """
+    oldest: dict[str, tuple[Segment, int]] = {}
+    for segment in sorted(targets, key=lambda segment: (len(segment.name), segment.name)):
+        if (start := done.get(segment, segment.done)) < targets[segment]:
+            oldest.setdefault(clock.series_of(segment.name), (segment, start))
+    share = max(limit // max(len(oldest), 1), 1)
+    return {segment: range(start, min(start + share, targets[segment])) for segment, start in oldest.values()}
+
+
+def _haul(portion: Portion, finish: Callable[[list[Entry]], Sequence[Entry]] = list) -> Haul:
+    entries: list[Entry] = []
+    ends = {}
+    for segment, starts in portion.items():
+        found, ends[segment] = segment.read(starts, _MOST_WEIGHT / len(portion))
+        entries += found
+    return Haul(finish(entries), ends)
+
+
+class Hauler:
+    def __init__(self) -> None:
+        # A thread that works on the next batch while this one goes to the disk.
+        self.helper: Executor | None = None
+        self._ahead: tuple[Portion, Future[Haul]] | None = None
+
+    def take(self, targets: Targets, limit: int) -> Haul:
+        """A batch that brings the targets nearer. One that was read ahead will do, if it is no larger than needed."""
+        ahead, self._ahead = self._ahead, None
+        due = _portion(targets, limit, {})
+        if ahead:
+            portion, haul = ahead
+            # It is not next if the batch before it failed, even where that one lay in earlier segments.
+            is_next = all(segment in due and starts.start == segment.done for segment, starts in portion.items())
+            wanted = min(limit, sum(end - segment.done for segment, end in targets.items()))
+            if is_next and sum(map(len, portion.values())) <= wanted:
+                return haul.result()
+        return _haul(due)
+
+    def read_ahead(
+        self, last: Haul, targets: Targets, limit: int, finish: Callable[[list[Entry]], Sequence[Entry]]
+    ) -> None:
+        """Begin on the batch after `last`. The helper gives its entries to `finish`."""
+        if not self.helper or limit < _WORTH_READING_AHEAD:
+            return
+        if portion := _portion(targets, limit, last.ends):
+            try:
+                self._ahead = portion, self.helper.submit(_haul, portion, finish)
+            except RuntimeError:  # no thread can be started
+                self.helper = None

@@ -1,0 +1,273 @@
+"""Append records: admit, chain, hash, sign and commit.
+
+A writer never signs on top of a database that disagrees with its own last
+checkpoint, or with the one kept outside it. That would launder a rewrite.
+
+Records on their way into the chain: given their places, hashed, and turned into rows.
+"""
+
+import abc
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+from typing import cast
+
+from msgspec.structs import replace
+
+from .. import clock, faults
+from ..directory import Directory
+from ..errors import Conflict, LedgerError, Unavailable
+from ..ipc.watching import Watch
+from ..keys import DigestKey
+from ..schema import questions, tables
+from ..schema.store import LOWEST_STORED_LEVEL, Prepared, Store
+from ..tlog.keyring import Lineage
+from ..tlog.merkle import Frontier
+from ..tlog.note import Signer, VerifierKey
+from ..tlog.record import OWN_KINDS, SALT_BYTES, Body, Change, Detail, Draft, Entry, chained, drafted
+
+
+class Batch:
+    """Records chained onto the head but not yet committed."""
+
+    def __init__(self, store: Store, frontier: Frontier, last_id: str | None) -> None:
+        self.frontier = frontier
+        self.last_id = last_id
+        self.note = ""
+        self.refused: dict[str, LedgerError] = {}
+        self.drafts: list[Draft] = []
+        self._store = store
+
+    def chain(self) -> Iterator[Prepared]:
+        """Move the head past the drafts. It uses no database."""
+        drafts, self.drafts, count = self.drafts, [], self._store.at_once
+        for first in range(0, len(drafts), count):
+            together = drafts[first : first + count]
+            yield from self._store.prepare_first(together, self.frontier.size)
+            records, leaves = chained(together, self.frontier.size, self.last_id)
+            self.last_id = records[-1].record_id
+            yield self._store.prepare(records, self.frontier.extend(leaves, LOWEST_STORED_LEVEL))
+
+    def write(self) -> None:
+        for prepared in self.chain():
+            self._store.write(prepared)
+
+
+class Foreseen(list[Entry]):
+    """Entries that are already chained onto the head that they are expected to follow.
+
+    If the head is another by their turn, or the ledger has any of them, they are entries like any others.
+    """
+
+    def __init__(self, drafts: list[Draft], store: Store, frontier: Frontier, last_id: str | None) -> None:
+        super().__init__(drafts)
+        self.follows = last_id
+        self._batch = Batch(store, frontier, last_id)
+        self._batch.drafts = drafts
+        self._prepared = [*self._batch.chain()]
+
+    def write(self, store: Store) -> Batch:
+        for prepared in self._prepared:
+            store.write(prepared)
+        return Batch(store, self._batch.frontier, self._batch.last_id)
+
+
+def foreseen(entries: list[Entry], store: Store, frontier: Frontier, last_id: str | None) -> Sequence[Entry]:
+    """The entries, chained if nothing about them needs admitting. Any thread may call it."""
+    ids = {e.body.id for e in entries if type(e) is Draft and e.body.action is None and e.body.kind not in OWN_KINDS}
+    return Foreseen(cast(list[Draft], entries), store, frontier, last_id) if len(ids) == len(entries) else entries
+
+
+# What the step that carried out an effect may still report, even after it was taken for dead.
+_OWN_REPORTS = {
+    "running": ("committed", "failed", "in_doubt"),
+    "in_doubt": ("committed", "failed"),
+    "compensating": ("compensated", "compensation_failed"),
+    "compensation_failed": ("compensated",),
+}
+
+
+class Writer(abc.ABC):
+    store: Store
+    digest_key: DigestKey
+    lineage: Lineage
+    signer: Signer
+    frontier: Frontier
+    last_id: str | None
+    # Why the database cannot be built on.
+    damage: str | None
+    # Whether it wrote the records before its last commit too. If not, others will probably write the next.
+    is_alone = True
+
+    def __init__(self, directory: Directory) -> None:
+        self.directory = directory
+        self._outside: int | None = None
+        self._watch = Watch(directory.path)
+
+    def close(self) -> None:
+        self.store.close()
+        if self._outside is not None:
+            os.fsync(self._outside)
+            os.close(self._outside)
+            self._outside = None
+
+    @abc.abstractmethod
+    def look_again(self) -> None:
+        """Catch up with what other connections have committed, and set `damage`."""
+
+    @abc.abstractmethod
+    def _is_current(self) -> bool:
+        """Asked under the write lock: whether the head in hand is the database's, and is sound."""
+
+    @abc.abstractmethod
+    def rotate(self, id: str, to: str | None) -> VerifierKey: ...
+
+    def note(self) -> str:
+        return self.signer.checkpoint(self.frontier.size, self.frontier.root())
+
+    def is_replaced(self) -> bool:
+        return False
+
+    def require_sound(self) -> None:
+        self.look_again()
+        if self.damage:
+            raise Unavailable(
+                f"{self.damage}. It may have forgotten keys, so nothing is written. "
+                "Restore the newest copy, or accept the loss with `auditable ledger recover`."
+            )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """A transaction that starts from the true head."""
+        while True:
+            with self.store.transaction():
+                if self._is_current():
+                    yield
+                    return
+            self.require_sound()
+
+    def commit(
+        self, entries: Sequence[Entry], *, own: bool = False, meanwhile: Callable[[Batch], None] | None = None
+    ) -> dict[str, LedgerError]:
+        """Write the entries in one transaction, each at most once. On return they are on disk and signed.
+
+        Returns the ids of those that were not admitted, with the reasons.
+        `meanwhile` is called when only the wait for the disk remains.
+        """
+        with self.locked():
+            pending = self.stage(entries, self.frontier.copy(), self.last_id, own=own)
+            faults.point("ledger.before_commit")
+            if meanwhile:
+                meanwhile(pending)
+        faults.point("ledger.after_commit")
+        self.adopt(pending)
+        return pending.refused
+
+    def genesis(self, key: VerifierKey) -> Entry:
+        facts = {"verifier_key": str(key), "digest_key": self.digest_key.fingerprint, "schema": tables.VERSION}
+        return Entry(Body("ledger", clock.new_id(), clock.now(), facts=facts))
+
+    def adopt(self, committed: Batch) -> None:
+        if committed.frontier.size > self.frontier.size:
+            self.frontier, self.last_id = committed.frontier, committed.last_id
+            self._overwrite_outside(committed.note)
+
+    def stage(self, entries: Sequence[Entry], frontier: Frontier, last_id: str | None, *, own: bool) -> Batch:
+        """Append within the caller's transaction. `own` entries come from the writer, and not from a client."""
+        size = frontier.size
+        known = self.store.known_ids([entry.body.id for entry in entries])
+        if isinstance(entries, Foreseen) and entries.follows == last_id and not known:
+            batch = entries.write(self.store)
+        else:
+            batch = Batch(self.store, frontier, last_id)
+            self._admit(entries, batch, known, own=own)
+        if batch.frontier.size > size:
+            batch.note = self.signer.checkpoint(batch.frontier.size, batch.frontier.root())
+            self.store.set_note(batch.note)
+        return batch
+
+    def _admit(self, entries: Sequence[Entry], batch: Batch, known: set[str], *, own: bool) -> None:
+        for entry in entries:
+            body = entry.body
+            if body.id in known:
+                continue
+            if body.kind in OWN_KINDS and not own:
+                batch.refused[body.id] = Conflict(f"only the ledger itself writes records of kind {body.kind}")
+                continue
+            if body.action is not None:
+                if batch.drafts:  # they may bear on the action
+                    batch.write()
+                body = replace(body, action=(change := self._keyed(body.action)))
+                if refusal := self._refusal(body, change, entry.detail or Detail()):
+                    batch.refused[body.id] = Conflict(refusal)
+                    continue
+                if fence := self._fence(change):
+                    batch.refused[body.id] = Unavailable(fence)
+                    continue
+            known.add(body.id)
+            if not isinstance(entry, Draft) or body is not entry.body:
+                entry = drafted(entry, os.urandom(SALT_BYTES).hex(), body)
+            batch.drafts.append(entry)
+        batch.write()
+
+    def _keyed(self, change: Change) -> Change:
+        if not (change.key_digest or change.args_digest or change.state_digest):
+            return change
+        keyed = self.digest_key.digest
+        return replace(
+            change,
+            key_digest=change.key_digest and keyed(change.key_digest),
+            args_digest=change.args_digest and keyed(change.args_digest),
+            state_digest=change.state_digest and keyed(change.state_digest),
+            folded_digest=change.folded_digest and keyed(change.folded_digest),
+        )
+
+    def _refusal(self, body: Body, change: Change, detail: Detail) -> str | None:
+        """Why the change cannot follow what is recorded. This, not the leases, is the last word on keys."""
+        if not _is_time(body.at):  # watches and approvals are counted from it
+            return f"{body.at!r} is not a time"
+        kind, now = body.kind, questions.standing(self.store, change.id)
+        if now is None:
+            if kind != "action" or change.rev != 0:
+                return f"action {change.id} is not in the ledger"
+        elif change.rev is None:
+            if change.holder != now.holder or change.status not in _OWN_REPORTS.get(now.status, ()):
+                return f"action {change.id} is already {now.status}"
+        elif change.rev != now.rev:
+            return f"action {change.id} has moved on, and is now {now.status}"
+        if kind == "action" and change.status != "blocked":
+            store, args_digest = self.store, change.args_digest or ""
+            other = questions.owner_of_key(store, change.key_digest, args_digest) if change.key_digest else None
+            if other is None and not detail.key and change.status == "pending_review" and now is None:
+                run = body.run if detail.confined else None
+                other = questions.held_without_key(store, args_digest, run, confined=detail.confined)
+            if other not in (None, change.id):
+                return f"action {other} already stands for this call"
+        return None
+
+    def _fence(self, change: Change) -> str | None:
+        """Why its holder may no longer act. The kernel's leases cannot be lost, so by default nothing."""
+        return None
+
+    def keep_outside(self, note: str) -> None:
+        self.directory.publish(self.directory.checkpoint, note.encode(), self.directory.mode(), replace=True)
+        if self._outside is not None:
+            os.close(self._outside)
+            self._outside = None
+
+    def _overwrite_outside(self, note: str) -> None:
+        # One small write in place, never shorter than the last. It is not synced: after a power cut
+        # the file may lag the database, which is allowed, and it can never run ahead.
+        if self._outside is not None and self._watch.may_have_changed() and not os.fstat(self._outside).st_nlink:
+            self.keep_outside(note)
+        if self._outside is None:
+            self._outside = self.directory.open(self.directory.checkpoint, os.O_WRONLY)
+        os.pwrite(self._outside, note.encode(), 0)
+
+
+def _is_time(text: str) -> bool:
+    try:
+        return datetime.fromisoformat(text[:-1]).tzinfo is None
+    except ValueError:
+        return False

@@ -1,0 +1,281 @@
+"""What the writer does for its clients, apart from sockets: drain spools, notice deaths, answer questions."""
+
+import abc
+import contextlib
+import logging
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Generic, TypeVar
+
+from .. import clock
+from ..directory import Directory
+from ..errors import Busy, LedgerError, Locked, NoKey, Unavailable
+from ..ipc import protocol
+from ..ipc.leases import alive, leases_of
+from ..schema import questions
+from ..schema.questions import OpenRun, Standing
+from ..tlog.record import OWN_KINDS, Body, Change, Detail, Entry, Step, encode
+from .ingest import Hauler, Intake, Targets
+from .interruptions import Processes
+from .sequencer import Batch, Writer, foreseen
+
+LARGE_BATCH = 4 << 20
+# A gate waits for the batch in hand. Pairs of seconds since the last gate, and the bytes in a batch until then.
+BATCHES_BESIDE_GATES = (0.05, 24 << 10), (60, 256 << 10)
+
+log = logging.getLogger("auditable")
+
+
+_FOLLOWED_BY = {("committed", later) for later in ("compensating", "compensated", "compensation_failed")}
+
+W = TypeVar("W", bound=Writer)
+
+
+class Service(abc.ABC, Generic[W]):
+    def __init__(self, directory: Directory) -> None:
+        self.directory = directory
+        self.intake = Intake(directory)
+        self._problem: str | None = None
+        self._drain_problem: str | None = None
+        self.lacks_key = False
+        self._writer: W | None = None
+        self.hauler = Hauler()
+        self._processes = Processes(directory)
+
+    @abc.abstractmethod
+    def _open(self) -> W: ...
+
+    @abc.abstractmethod
+    def _under_way(self, writer: W) -> tuple[dict[str, Standing], dict[str, Standing]]:
+        """Actions being carried out: by a process of this host, and by none that can be reached."""
+
+    def _open_runs(self, writer: W) -> list[OpenRun]:
+        """Those that no other host is known to be running."""
+        return questions.open_runs(writer.store)
+
+    @abc.abstractmethod
+    def _erase(self, ask: protocol.Erase) -> protocol.Erased: ...
+
+    @abc.abstractmethod
+    def finish_erasure(self) -> None:
+        """A failure is kept for `trouble` to report."""
+
+    @abc.abstractmethod
+    def _recover(self) -> str: ...
+
+    @abc.abstractmethod
+    def _manage(self, ask: protocol.Manage) -> object: ...
+
+    def is_needed(self) -> bool:
+        """Whether it must stay, however long it has been idle."""
+        return False
+
+    def _explained(self, error: Exception) -> LedgerError:
+        return Unavailable(f"{self.directory} cannot be written: {error}. Check its disk and permissions.")
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            with contextlib.suppress(OSError, sqlite3.Error):
+                writer.close()
+
+    @contextlib.contextmanager
+    def _writing(self, *, sound: bool = True) -> Iterator[W]:
+        """The writer, opened if need be. A failure comes out as Unavailable; the next use starts afresh."""
+        try:
+            if self._writer and self._writer.is_replaced():
+                self.close()
+            if self._writer is None:
+                self._writer = self._open()
+            if sound:
+                self._writer.require_sound()
+            yield self._writer
+        except (LedgerError, OSError, sqlite3.Error) as caught:
+            error = caught if isinstance(caught, LedgerError) else self._explained(caught)
+            if not isinstance(error, Locked):
+                if str(error) != self._problem:
+                    log.error("%s", error)
+                self._problem, self.lacks_key = str(error), isinstance(error, NoKey)
+                self.close()
+            raise (type(error) if isinstance(error, Busy) else Unavailable)(str(error)) from None
+        self._problem, self.lacks_key = None, False
+
+    def trouble(self) -> str | None:
+        """Why the ledger cannot be opened, or take what is spooled. It opens on a full disk."""
+        return self._problem or (self._drain_problem if self.intake.everything() else None)
+
+    def commit(self, entries: Sequence[Entry]) -> dict[str, LedgerError]:
+        with self._writing(sound=False) as writer:  # a commit checks for itself
+            return writer.commit(entries)
+
+    def drain(self, targets: Targets, limit: int) -> None:
+        """Commit about `limit` bytes of spooled records, shared among the processes that wrote the targets."""
+        entries, ends = haul = self.hauler.take(targets, limit)
+
+        def read_ahead(pending: Batch) -> None:
+            finish: Callable[[list[Entry]], Sequence[Entry]] = list
+            if writer.is_alone:
+                finish = partial(
+                    foreseen, store=writer.store, frontier=pending.frontier.copy(), last_id=pending.last_id
+                )
+            self.hauler.read_ahead(haul, targets, limit, finish)
+
+        try:
+            with self._writing() as writer:
+                refused = writer.commit(entries, meanwhile=read_ahead)
+                if refused:
+                    writer.commit([late for entry in entries if (late := _unplaced(writer, entry, refused))])
+        finally:
+            self._drain_problem = self._problem
+        for segment, end in ends.items():
+            segment.done = end
+
+    def tidy(self) -> bool:
+        """Delete finished segments, and record what became of actions and runs whose process died.
+
+        Returns whether any is still under way.
+        """
+        with self._writing() as writer:
+            spent, runs = self._processes.look(self.intake.finished()), self._open_runs(writer)
+            # First, since a segment that is left behind is what has the next reader start a writer.
+            if interrupted := self._processes.interruptions(writer.store, runs):
+                writer.commit(interrupted)
+            for segment in spent:
+                if torn := segment.torn_end():
+                    writer.commit(torn)
+                self.intake.remove(segment)
+            ours, lost = self._under_way(writer)
+        is_free = leases_of(self.directory).is_free
+        with self._writing(sound=False) as writer:
+            if dead := lost | {id: row for id, row in ours.items() if is_free(alive(row.holder or ""))}:
+                self._drain_urgent()
+                writer.commit([_abandoned(id, row) for id, row in dead.items()])
+        return bool(ours) or len(runs) > len(interrupted)
+
+    def _drain_urgent(self) -> None:
+        """A holder spools its outcome, if it must, before it lets go. So look only once it is seen to be gone."""
+        self.intake.refresh()
+        while targets := self.intake.urgent():
+            self.drain(targets, LARGE_BATCH)
+
+    def _require_all_read(self) -> None:
+        self.tidy()
+        for problem in self.intake.unreadable.values():
+            raise Unavailable(f"{problem}. Check its permissions.")
+
+    def _read_every_frame(self) -> None:
+        """After a restart, frames that were committed long ago are known to be so only once they are read again."""
+        self.intake.refresh()
+        targets = self.intake.everything()
+        while targets := {segment: end for segment, end in targets.items() if segment.done < end}:
+            self.drain(targets, LARGE_BATCH)
+        self._require_all_read()
+
+    def _privileged(self, ask: protocol.Privileged) -> object:
+        if not self.directory.permit(encode(ask)).exists():
+            raise Unavailable(f"only a user who can write to {self.directory} may erase, or manage its keys.")
+        if isinstance(ask, protocol.Rotate):
+            with self._writing() as writer:
+                return str(writer.rotate(ask.id, ask.to))
+        return self._erase(ask) if isinstance(ask, protocol.Erase) else self._manage(ask)
+
+    def lookup(self, ask: protocol.Lookup) -> protocol.Context:
+        context = self._context(ask)
+        others = [action for action in (context.prior, *context.in_flight) if action and action.id not in ask.scopes]
+        if any(action.status in ("running", "compensating") for action in others):
+            self.tidy()  # its process may have died
+            return self._context(ask)
+        return context
+
+    def _context(self, ask: protocol.Lookup) -> protocol.Context:
+        with self._writing() as writer, writer.store.transaction("DEFERRED"):
+            store, keyed = writer.store, writer.digest_key.digest
+            key_digest, args_digest = ask.key_digest and keyed(ask.key_digest), keyed(ask.args_digest)
+            action_id = questions.owner_of_key(store, key_digest, args_digest) if key_digest else None
+            if action_id is None and (ask.implied or not key_digest):
+                action_id = questions.held_without_key(store, args_digest, ask.run, confined=ask.confined)
+            namesakes = []
+            if key_digest and ask.folded:
+                namesakes = questions.namesakes(store, key_digest, keyed(ask.folded[0]), ask.folded[1])
+            in_flight = [id for id in questions.in_flight(store, ask.resources + ask.writes) if id != action_id]
+            prior = questions.load(store, action_id) if action_id else None
+            seen = {name: questions.last_read(store, ask.run, name, ask.scopes) for name in ask.resources}
+            in_force = questions.quarantines(store) if ask.resources else []
+            return protocol.Context(
+                prior,
+                prior is not None and prior.args_digest == args_digest,
+                {name: read for name, read in seen.items() if read},
+                questions.last_decision(store, ask.run),
+                protocol.covering(in_force, ask.resources),
+                [other for other in namesakes if other.id != action_id],
+                [found for id in in_flight if (found := questions.load(store, id))],
+            )
+
+    def answer(self, ask: protocol.Operation) -> object:
+        if isinstance(ask, protocol.Lookup):
+            return self.lookup(ask)
+        if isinstance(ask, protocol.Flush):
+            self._require_all_read()
+            self.finish_erasure()
+            return None
+        if isinstance(ask, protocol.Privileged):
+            return self._privileged(ask)
+        if isinstance(ask, protocol.Recover):
+            return self._recover()
+        with self._writing() as writer:
+            match ask:
+                case protocol.Load(actions):
+                    return [found for id in actions if (found := questions.load(writer.store, id))]
+                case protocol.Attention(now):
+                    return questions.needing_attention(writer.store, now)
+                case protocol.Writers(resources, since, now):
+                    return questions.writers(writer.store, resources, since, now)
+                case protocol.Quarantines():
+                    return questions.quarantines(writer.store)
+                case protocol.Keyed(digest):
+                    return writer.digest_key.digest(digest)
+        raise Unavailable(f"only a fleet's ledger answers {type(ask).__name__}.")
+
+    def note(self) -> str | None:
+        """The latest checkpoint, if the writer is open and stands by it."""
+        with contextlib.suppress(Unavailable):
+            if self._writer:
+                with self._writing() as writer:
+                    return writer.note()
+        return None
+
+    def size(self) -> int | None:
+        try:
+            with self._writing() as writer:
+                return writer.frontier.size
+        except Unavailable:
+            return None
+
+
+def _abandoned(action_id: str, row: Standing) -> Entry:
+    if row.status == "running":
+        kind, change = "outcome", Change(action_id, "in_doubt", row.rev, uptime=clock.uptime())
+        detail = Detail(error="its process ended, or lost the ledger, before recording an outcome")
+    else:
+        kind, change = "compensation", Change(action_id, "compensation_failed", row.rev)
+        detail = Detail(error="its process ended in the middle of the compensation")
+    step = Step(row.holder or action_id, "interrupted")
+    return Entry(Body(kind, clock.new_id(), clock.now(), row.run, step=step, action=change), detail)
+
+
+def _unplaced(writer: Writer, entry: Entry, refused: dict[str, LedgerError]) -> Entry | None:
+    """A spooled outcome that fits no action is kept: as a gap, unless it agrees with what was found meanwhile."""
+    body, change = entry.body, entry.body.action
+    # An attempt that gave up before its effect says so, not knowing whether its intent arrived.
+    if body.id in refused and body.kind in OWN_KINDS:
+        return Entry(Body("gap", body.id, body.at, facts={"cause": f"a record was dropped: {refused[body.id]}"}))
+    if body.id not in refused or change is None or (body.step and body.step.status == "refused"):
+        return None
+    now = questions.standing(writer.store, change.id)
+    if now and body.step and (change.status in (now.status, "in_doubt") or (change.status, now.status) in _FOLLOWED_BY):
+        kept = Body("step", body.id, body.at, body.run, step=body.step)
+    else:
+        facts = {"cause": f"an outcome came too late: {refused[body.id]}", "reported": change.status}
+        kept = Body("gap", body.id, body.at, body.run, facts=facts)
+    return Entry(kept, entry.detail, entry.args, entry.result, entry.states)

@@ -1,0 +1,77 @@
+"""Make a ledger writable again after it lost records or its derived tables were changed.
+
+Recovery hides nothing: what it accepts is written into the chain. It cannot
+bring records back, and it refuses a chain that is broken in the middle.
+"""
+
+import contextlib
+import sqlite3
+
+from .. import clock
+from ..audit.verify import verify_store
+from ..errors import Unavailable, VerificationError
+from ..schema.chain import Walk
+from ..tlog.keyring import Lineage
+from ..tlog.note import BadNote, Checkpoint
+from ..tlog.record import Body, Entry
+from .sequencer import SoloWriter
+
+
+def recover(writer: SoloWriter) -> str:
+    """Returns a sentence that says what was done."""
+    store, outside = writer.store, writer.directory.read_checkpoint()
+    loss = writer.known_loss()
+    with store.transaction():
+        try:
+            verify_store(store, {"the checkpoint kept outside the database": outside or ""})
+        except (VerificationError, sqlite3.OperationalError) as error:
+            # A checkpoint from after a lost rotation would go on record as a forgery.
+            cause = loss if loss and writer.handovers else str(error).partition("; `auditable")[0]
+        else:
+            if loss is None:
+                return "The ledger verifies, so there is nothing to recover."
+            cause = loss
+        own_note = store.note()
+        own, kept = _opened(own_note, writer), _opened(outside, writer)
+        walk = Walk(checkpoint.size for checkpoint in (own, kept) if checkpoint)
+        store.clear_derived(store.head()[0])
+        try:
+            walk.run(store.rows(), store.derive)
+            if walk.frontier.size:
+                Lineage.of(store.first_body(), walk.key_records)
+        except VerificationError as error:
+            raise Unavailable(f"{error}. A broken chain cannot be recovered: restore a backup first.") from None
+        size = walk.frontier.size
+        signed = size == 0 or any(c and c.size == size and walk.roots[size] == c.root for c in (own, kept))
+        complete = kept is not None and all(walk.roots.get(c.size) == c.root for c in (own, kept) if c)
+        if signed and complete and not loss:
+            kind, facts = "repair", dict[str, object](cause=cause)
+        else:
+            longest = (own_note, own) if own and own.size > (kept.size if kept else size) else (outside, kept)
+            kind, facts = "gap", loss_facts(cause, size, signed, *longest)
+        entries = [Entry(Body(kind, clock.new_id(), clock.now(), facts=facts))]
+        batch = writer.stage([*writer.owed(size), *entries], walk.frontier, walk.last_id, own=True)
+    writer.keep_outside(batch.note)
+    writer.directory.backup_mark.unlink(missing_ok=True)
+    writer.reload()
+    return what_was_done(size, facts)
+
+
+def what_was_done(size: int, facts: dict[str, object]) -> str:
+    if (signed := facts.get("earlier_records_were_signed")) is None:
+        return f"Rebuilt the derived tables from {size} records, none of them lost."
+    done = f"Recorded a gap after {size} records ({facts['cause']}). Keys used in lost records are free again."
+    return done if signed else f"{done} No signature covered the records that remain: the gap says so."
+
+
+def _opened(note: str | None, writer: SoloWriter) -> Checkpoint | None:
+    with contextlib.suppress(BadNote):
+        return writer.open(note or "")
+    return None
+
+
+def loss_facts(cause: str, size: int, signed: bool, note: str | None, kept: Checkpoint | None) -> dict[str, object]:
+    facts: dict[str, object] = {"cause": cause, "earlier_records_were_signed": signed}
+    if kept:
+        facts |= {"records": max(kept.size - size, 0), "abandoned_checkpoint": note}
+    return facts

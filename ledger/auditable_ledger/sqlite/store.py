@@ -1,0 +1,317 @@
+"""A private ledger in a temporary file, in which derived tables are built again.
+
+SQLite unlinks the file as it makes it, so not even SIGKILL leaves it behind.
+
+Rows as SQLite takes them fastest: many to a statement, which then opens its tables and indexes once. No I/O.
+
+The ledger in one SQLite file.
+
+One connection does every write and every WAL checkpoint, and all others open
+with `mode=ro`: before 3.51.3, SQLite can corrupt a WAL database otherwise.
+"""
+
+import contextlib
+import errno
+import functools
+import os
+import re
+import sqlite3
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from itertools import chain
+from typing import Any, Self
+from urllib.parse import quote
+
+from ..directory import Directory
+from ..errors import LedgerError
+from ..schema import history, tables
+from ..schema.projection import consequential, from_bodies, project, project_consequences, project_payloads
+from ..schema.run_status import forget_errors
+from ..schema.store import Insertion, Prepared, Row, Store, evidence
+from ..tlog.merkle import Node
+from ..tlog.record import Record, encode
+
+_ROWS_A_STATEMENT = 64, 8, 1
+
+# What `executemany` takes.
+Statement = tuple[str, Sequence[Sequence[Any]]]
+
+
+def statements(insertions: Iterable[Insertion]) -> list[Statement]:
+    found: list[Statement] = []
+    for table, rows, on_conflict in insertions:
+        if len(rows) == 1:
+            found.append((_sql(table, "?" * len(rows[0]), on_conflict, 1), rows))
+        elif rows:
+            found += _packed(table, rows, on_conflict)
+    return found
+
+
+def _packed(table: str, rows: Sequence[Row], on_conflict: str) -> list[Statement]:
+    values, marks, width = [*chain.from_iterable(rows)], ["?"] * len(rows[0]), len(rows[0])
+    if len(rows) >= _ROWS_A_STATEMENT[0]:
+        for column in reversed(range(width)):  # None is the slowest value to bind
+            if values[column] is None and values[column::width].count(None) == len(rows):
+                del values[column::width]
+                marks[column], width = "NULL", width - 1
+    found: list[Statement] = []
+    start = 0
+    for count in _ROWS_A_STATEMENT:
+        step = count * width
+        if starts := range(start, len(values) - step + 1, step):
+            sql = _sql(table, tuple(marks), on_conflict, count)
+            found.append((sql, [values[first : first + step] for first in starts]))
+            start += step * len(starts)
+    return found
+
+
+@functools.lru_cache(256)
+def _sql(table: str, marks: Sequence[str], on_conflict: str, count: int) -> str:
+    """OR FAIL spares SQLite a journal to undo the one statement with: any failure rolls back the whole transaction."""
+    rows = ", ".join([f"({', '.join(marks)})"] * count)
+    return f"INSERT OR FAIL INTO {table} VALUES {rows}{on_conflict and ' ON CONFLICT '}{on_conflict}"
+
+
+OLDEST_SQLITE = (3, 32)
+
+_WRITER_PRAGMAS = (
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "fullfsync = ON",
+    "cache_size = -32768",
+    "wal_autocheckpoint = 800",
+    "journal_size_limit = 67108864",
+)
+
+
+class _Outdated(sqlite3.Connection):
+    """Its tables may be views, and it lacks the newer indexes."""
+
+    def execute(self, sql: str, params: Any = (), /) -> sqlite3.Cursor:
+        return super().execute(re.sub(r"\sINDEXED BY \w+", "", sql), params)
+
+
+def connect_readonly(directory: Directory) -> sqlite3.Connection:
+    """For queries. A ledger that no writer has upgraded shows today's tables."""
+    db = connect_as_stored(directory)
+    if stand_ins := history.stand_ins(SqliteStore(db).version()):
+        db.close()
+        db = connect_as_stored(directory, _Outdated)
+        db.execute("PRAGMA temp_store = MEMORY")  # a reader that set it later would drop the views
+        for table, query in stand_ins.items():
+            db.execute(f"CREATE TEMP VIEW {table} AS {query.replace('{schema}', 'main.')}")
+    return db
+
+
+def connect_as_stored(
+    directory: Directory, factory: type[sqlite3.Connection] = sqlite3.Connection
+) -> sqlite3.Connection:
+    uri = f"file:{quote(os.fsencode(directory.database))}?mode=ro"
+    db = sqlite3.connect(uri, uri=True, timeout=10, isolation_level=None, factory=factory)
+    try:
+        db.execute("PRAGMA schema_version")
+    except sqlite3.Error as error:
+        db.close()
+        # A stopped ledger on read-only media: SQLite cannot make its WAL index, and needs none.
+        read_only = error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
+        if not read_only:
+            raise
+        if os.path.exists(f"{directory.database}-wal"):
+            remedy = "its WAL can be read only in a directory that can be written: copy the ledger to one"
+            raise sqlite3.OperationalError(f"{error}; {remedy}") from None
+        db = sqlite3.connect(f"{uri}&immutable=1", uri=True, isolation_level=None, factory=factory)
+    return db
+
+
+def connect_empty(name: str = ":memory:") -> sqlite3.Connection:
+    """A ledger with no records. The name "" puts it in a temporary file that SQLite deletes."""
+    db = sqlite3.connect(name, isolation_level=None)
+    db.execute("PRAGMA journal_mode = OFF")
+    for statement in tables.EVERYTHING.values():
+        db.execute(statement)
+    return db
+
+
+class _Transaction:
+    """A class, which costs less than a generator. A gated call has three."""
+
+    def __init__(self, db: sqlite3.Connection, opening: str) -> None:
+        self._db, self._opening = db, opening
+
+    def __enter__(self) -> None:
+        self._db.execute(self._opening)
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error is None:
+                self._db.execute("COMMIT")
+        finally:
+            if self._db.in_transaction:
+                self._db.execute("ROLLBACK")
+
+
+class SqliteStore(Store):
+    db: sqlite3.Connection
+    at_once = 256  # these stay in the processor's cache from their hashing to their last row
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self.db = db
+        self._scans: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
+
+    @classmethod
+    def for_writing(cls, directory: Directory) -> Self:
+        if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+            raise LedgerError(f"SQLite {sqlite3.sqlite_version} is too old. Use a Python with 3.32 or later.")
+        if not directory.database.exists():
+            directory.publish(directory.database, b"", directory.mode())
+        store = cls(sqlite3.connect(directory.database, timeout=0.25, isolation_level=None, cached_statements=256))
+        try:
+            store.refuse_newer()
+            for pragma in _WRITER_PRAGMAS:
+                store.db.execute(f"PRAGMA {pragma}")
+            if not store.definitions():
+                with store.transaction():
+                    for statement in tables.EVERYTHING.values():
+                        store.db.execute(statement)
+                    store.mark_current()
+        except BaseException as error:
+            store.close()
+            if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_IOERR_SHMSIZE:  # its text is "disk I/O error"
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+            raise
+        return store
+
+    def close(self) -> None:
+        self._end_scans()
+        self.db.close()
+
+    def scan(self, sql: str) -> sqlite3.Cursor:
+        cursor = self.db.execute(sql)
+        self._scans.add(cursor)
+        return cursor
+
+    def _end_scans(self) -> None:
+        # A half-read cursor that a traceback keeps alive would keep its lock too.
+        while self._scans:
+            self._scans.pop().close()
+
+    def version(self) -> int:
+        return int(self.value("PRAGMA user_version"))
+
+    def mark_current(self) -> None:
+        self.db.execute(f"PRAGMA user_version = {tables.VERSION}")
+
+    def transaction(self, kind: str = "IMMEDIATE") -> AbstractContextManager[None]:
+        return _Transaction(self.db, f"BEGIN {kind}")
+
+    def keep_temporaries_in_memory(self) -> None:
+        """Else SQLite writes a file of its own to be able to undo each statement of a large batch."""
+        self.db.execute("PRAGMA temp_store = MEMORY")
+
+    @contextlib.contextmanager
+    def temporaries_on_disk(self) -> Iterator[None]:
+        """For work on the whole ledger, which may copy or sort all of it."""
+        self.db.execute("PRAGMA temp_store = DEFAULT")
+        yield
+        self.keep_temporaries_in_memory()  # not after a failure, whose cursors may still be using them
+
+    def outside_changes(self) -> int:
+        """A number that changes whenever another connection commits."""
+        return int(self.db.execute("PRAGMA data_version").fetchone()[0])
+
+    def definitions(self) -> dict[str, tuple[str, str]]:
+        rows = self.db.execute("SELECT name, type, sql FROM sqlite_master WHERE sql IS NOT NULL")
+        return {name: (kind, sql) for name, kind, sql in rows}
+
+    def meddlers(self) -> list[str]:
+        """Triggers and unique indexes that are not ours. Either could change or stop what is written."""
+        unique = """SELECT i.name FROM sqlite_master AS t, pragma_index_list(t.name) AS i
+            WHERE t.type = 'table' AND i."unique" AND i.origin = 'c' AND t.name IN (SELECT value FROM json_each(?))
+            UNION SELECT name FROM sqlite_master WHERE type = 'trigger'"""
+        return [row[0] for row in self.db.execute(unique, (encode(list(tables.EVERYTHING)).decode(),))]
+
+    def redefined(self) -> str | None:
+        found = self.definitions()
+        for name, sql in history.definitions(self.version()).items():
+            if name not in found or found[name][1] != sql:
+                return f"the {sql.split()[1].lower()} {name} is missing or was redefined"
+        for name in self.meddlers():
+            return f"the {found[name][0]} {name} could alter what is written"
+        return None
+
+    def _stored_node(self, level: int, position: int) -> Any:
+        try:
+            return super()._stored_node(level, position)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:  # anything but a missing table or column
+                raise
+            return None
+
+    def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
+        for sql, values in statements([(table, rows, on_conflict)]):
+            self.db.executemany(sql, values)
+
+    def prepare(self, records: Sequence[Record], nodes: Iterable[Node]) -> Prepared:
+        insertions = evidence(records) + from_bodies(records, nodes, are_new=True)
+        return Prepared(statements(insertions), consequential(records))
+
+    def write(self, prepared: Prepared) -> None:
+        for sql, values in prepared.writes:
+            self.db.executemany(sql, values)
+        project_consequences(self, prepared.consequential)
+
+    def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
+        project(self, records, nodes)
+
+    def derive_from_payloads(self, records: Sequence[Record], _: Iterable[Node]) -> None:
+        project_payloads(self, consequential(records))
+
+    def clear_what_payloads_give(self) -> None:
+        for table in tables.FROM_PAYLOADS:
+            self.db.execute(f"DELETE FROM {table}")
+
+    def delete_payloads(self, ranges: Iterable[Sequence[int]]) -> None:
+        self.db.executemany("DELETE FROM payloads WHERE seq BETWEEN ? AND ?", ranges)
+        forget_errors(self)
+
+    def bytes_in_use(self) -> int:
+        pages = self.value("PRAGMA page_count") - self.value("PRAGMA freelist_count")
+        return int(pages * self.value("PRAGMA page_size"))
+
+    def empty_wal(self) -> bool:
+        """False if a reader still needs it."""
+        return not self.value("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def columns(self, table: str) -> list[str]:
+        return [row[0] for row in self.db.execute("SELECT name FROM pragma_table_info(?)", (table,))]
+
+    def physical_fault(self) -> str | None:
+        """What SQLite's own check finds. It is what notices an index that hides a row."""
+        found = str(self.value("PRAGMA integrity_check(1)"))
+        return None if found == "ok" else found
+
+    def clear_derived(self, size: int) -> None:
+        self._end_scans()
+        doomed = {*self.meddlers(), *tables.DERIVED, *history.changed_since(self.version())}
+        for name, (kind, _) in self.definitions().items():
+            if name in doomed:
+                quoted = name.replace('"', '""')
+                self.db.execute(f'DROP {kind} IF EXISTS "{quoted}"')
+        for statement in tables.DERIVED.values():
+            self.db.execute(statement)
+        self.mark_current()
+        self.db.execute("DELETE FROM payloads WHERE seq < 0 OR seq >= ?", (size,))
+
+
+_NEEDED_TO_DERIVE = "in_force", "reviews_by_action", "entries_by_start", "entries_by_end"
+
+
+@contextlib.contextmanager
+def scratch(*, indexed: bool = False) -> Iterator[SqliteStore]:
+    with contextlib.closing(SqliteStore(connect_empty(""))) as store:
+        for name in () if indexed else tables.INDEXES.keys() - _NEEDED_TO_DERIVE:
+            store.db.execute(f"DROP INDEX {name}")
+        store.mark_current()
+        store.db.execute("BEGIN")
+        yield store

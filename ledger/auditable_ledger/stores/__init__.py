@@ -1,1 +1,0 @@
-"""Where records are kept. All of the ledger's SQL is in this package."""
