@@ -9,12 +9,12 @@ demo: .venv-demo/installed
 	@.venv-demo/bin/python examples/demo.py .demo
 
 # What `make test` runs again on PostgreSQL.
-CORE = tests/gate tests/recovery tests/console tests/test_cli.py tests/ledger/test_bundles.py
+CORE = tests/gate tests/recovery tests/console tests/cli/test_cli.py tests/ledger/audit/test_bundles.py
 
 # Three workers keep two cores busy, since many tests wait for a process or a disk.
 test: lint .venv-mcp2/installed
 	.venv/bin/pytest -n 3 --dist worksteal
-	.venv-mcp2/bin/pytest -n 2 tests/mcp
+	.venv-mcp2/bin/pytest -n 2 tests/integrations/mcp
 	.venv/bin/pytest -n 3 --dist worksteal --store postgres --brief $(CORE)
 
 test-postgres: .venv/installed .venv-mcp2/installed

@@ -43,7 +43,7 @@ def pytest_addoption(parser):
 
 def would_repeat(item):
     """It uses no ledger, or makes its own, so the store is nothing to it."""
-    return "store" not in item.fixturenames and item.path.parent.name != "fleet"
+    return "store" not in item.fixturenames and item.path.parent.name != "postgres"
 
 
 def is_costly(item):
@@ -92,7 +92,7 @@ def _tidy(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def postgres_server():
-    import postgres
+    from support import postgres
 
     if not postgres.programs():
         support.missing("PostgreSQL")

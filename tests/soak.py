@@ -281,7 +281,7 @@ def main():
         stack.enter_context(contextlib.chdir(folder))
         server, store = None, "sqlite"
         if options.hosts:
-            import postgres
+            from support import postgres
 
             server = stack.enter_context(postgres.Server())
             store = server.url

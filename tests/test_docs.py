@@ -30,14 +30,14 @@ BIN = Path(sys.executable).parent
 
 # The blocks that `test_a_pages_examples_run` leaves out, in each page's order. Each has a test below, or a note here.
 OTHER_BLOCKS = {
-    "README.md": ["sh", "text"],  # `make demo` is reports/test_demo.py
+    "README.md": ["sh", "text"],  # `make demo` is examples/test_demo.py
     "airline.md": ["sh"],
     "console.md": ["sh"],
     "export.md": ["sh"],
     "fleet.md": ["sh"],  # installing, and an address
     "format.md": ["text"],  # a diagram of a checkpoint, which outside_verifier.py follows
-    "ledger.md": ["sh"],  # needs root: ledger/test_other_user.py makes the same set-up
-    "mcp.md": ["json", "toml"],  # the TOML gates a payment in mcp/test_proxy_gates.py
+    "ledger.md": ["sh"],  # needs root: ledger/server/test_other_user.py makes the same set-up
+    "mcp.md": ["json", "toml"],  # the TOML gates a payment in integrations/mcp/test_proxy_gates.py
     "mcp-server.md": ["json"],
     "nine-dimensions.md": ["text"],
     "rag.md": ["console", "json", "toml", "console"],  # the last is a benchmark, whose data is not shipped
@@ -152,7 +152,7 @@ def test_the_settings_for_tracing_services_are_read_as_meant():
 
 
 def test_the_host_entry_for_the_proxy_parses():
-    """mcp/test_real_peers.py puts the proxy in front of that server."""
+    """integrations/mcp/test_real_peers.py puts the proxy in front of that server."""
     entry = json.loads(blocks(DOCS / "mcp.md", "json")[0])
     command, words = main, entry["args"]
     while isinstance(command, click.Group):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import support
-from analysis import trace_samples as samples
 from auditable_sdk.analysis import analyze_run, risk, suspects
 from benchmarks import fault_models as models
+from support import trace_samples as samples
 
 ANSWERS = "mistake_", "ground_truth", "reward", "info", "is_correct", "labels"
 FILES = "who-and-when/algorithm-generated", "who-and-when/hand-crafted", "tau-airline/runs"

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from analysis import trace_samples as samples
 from auditable_sdk.analysis import Dependency, Step, Trace, TraceError, analyze_file, analyze_run
 from auditable_sdk.analysis.importers import files
+from support import trace_samples as samples
 
 
 def analysed(data, **options):

@@ -7,14 +7,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from report import figure, heading, latency, p99, ratio
 from workers import Worker, during, ingest
 
+from report import figure, heading, latency, p99, ratio
+
 sys.path.append(str(Path(__file__).parents[1]))
-import postgres
 from auditable_ledger.client.client import Client
 from auditable_ledger.postgres.ddl import COLUMNS
 from auditable_ledger.postgres.directory import located
+from support import postgres
 
 SIDECARS = 1, 2, 4
 EVIDENCE = "records", "payloads"

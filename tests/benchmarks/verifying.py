@@ -7,11 +7,12 @@ import sys
 from pathlib import Path
 
 from evidence import build
+
 from report import heading
 
 sys.path.append(str(Path(__file__).parents[1]))
-import postgres
 from auditable_ledger.directory import Directory
+from support import postgres
 
 TARGET = 0.5
 SUBJECT = """

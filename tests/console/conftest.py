@@ -1,6 +1,6 @@
 import pytest
 
-import console_scene
+from support import console_scene
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 import support
-from commands_in_process import run
-from console_scene import Page, console, desk, stranger, visitor
+from support.commands import run
+from support.console_scene import Page, console, desk, stranger, visitor
 
 PAGES = "reviews decided action runs run resources resource rested sql integrity checkpoint bundle pulse"
 

@@ -12,8 +12,8 @@ import auditable_sdk as audit
 import support
 from auditable_sdk import evidence
 from auditable_sdk.console.display import link as address
-from commands_in_process import run
-from console_scene import MARKUP, busy_day, console
+from support.commands import run
+from support.console_scene import MARKUP, busy_day, console
 
 OFFLINE = "gpu quic background-networking component-update sync"
 PATIENCE = 60_000  # ms

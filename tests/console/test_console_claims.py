@@ -15,9 +15,9 @@ from auditable_sdk._gate import definition
 from auditable_sdk.console import sql
 from auditable_sdk.report.audit import build
 from auditable_sdk.testing import throwaway_ledger
-from books import Books
-from commands_in_process import run, run_json
-from console_scene import Page, busy_day, console, decide, form_of, visitor
+from support.books import Books
+from support.commands import run, run_json
+from support.console_scene import Page, busy_day, console, decide, form_of, visitor
 
 
 def text(client, address):

@@ -12,7 +12,7 @@ import support
 from auditable_sdk import evidence
 from auditable_sdk.console import heat, run_list, sql
 from auditable_sdk.testing import throwaway_ledger
-from console_scene import Page, busy_day, console, long_run, visitor
+from support.console_scene import Page, busy_day, console, long_run, visitor
 
 
 def linked(client, address, pattern):

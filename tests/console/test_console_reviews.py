@@ -11,7 +11,7 @@ import support
 from auditable_sdk import evidence
 from auditable_sdk._gate import definition
 from auditable_sdk._recovery import review
-from console_scene import Page, console, decide, form_of, visitor
+from support.console_scene import Page, console, decide, form_of, visitor
 
 
 def test_a_review_shows_arguments_and_each_field_against_the_live_state(desk, client):

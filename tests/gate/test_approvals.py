@@ -7,8 +7,8 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 import auditable_sdk as audit
 from auditable_sdk._recovery import review, review_queue
-from books import Books
 from support import allow, column, needs_approval, open_reviews, statuses, verified
+from support.books import Books
 
 
 def held(function, *args):

@@ -16,8 +16,8 @@ import requests
 import stripe
 
 import auditable_sdk as audit
-from books import Books
 from support import allow, column, open_reviews, statuses
+from support.books import Books
 
 
 @dataclasses.dataclass(slots=True)

@@ -160,6 +160,6 @@ def test_the_matrix_covers_every_fault_point():
         "backup": ["before_rename"],
         "restore": ["before_database"],
         "fleet": ["before_founding"],
-        "migrate": ["before_switch", "after_switch", "after_commit", "after_founding"],  # in tests/fleet
+        "migrate": ["before_switch", "after_switch", "after_commit", "after_founding"],  # in tests/ledger/postgres
     }
     assert named == {f"{group}.{name}" for group, names in groups.items() for name in names}

@@ -3,8 +3,7 @@ from decimal import Decimal
 import pytest
 
 import auditable_sdk as audit
-import commands_in_process as commands
-from support import EXAMPLES, allow, cli, cli_json, verified
+from support import EXAMPLES, allow, cli, cli_json, commands, verified
 
 
 @pytest.fixture

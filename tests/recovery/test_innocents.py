@@ -8,8 +8,7 @@ import pytest
 
 import auditable_sdk as audit
 import bank
-import commands_in_process as commands
-from support import all_bytes, allow, column, needs_approval, open_reviews, statuses, stop_ledger
+from support import all_bytes, allow, column, commands, needs_approval, open_reviews, statuses, stop_ledger
 
 
 @pytest.fixture

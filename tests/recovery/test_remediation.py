@@ -6,8 +6,7 @@ from decimal import Decimal
 import pytest
 
 import auditable_sdk as audit
-import commands_in_process as commands
-from support import allow, client, column, deny, open_reviews, statuses, verified
+from support import allow, client, column, commands, deny, open_reviews, statuses, verified
 
 
 def test_a_quarantine_holds_the_gates_that_read_it_until_its_release(payments, funds):

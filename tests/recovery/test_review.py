@@ -5,13 +5,13 @@ from decimal import Decimal
 import pytest
 
 import auditable_sdk as audit
-import commands_in_process as commands
 from support import (
     EXAMPLES,
     allow,
     cli,
     cli_json,
     column,
+    commands,
     needs_approval,
     open_reviews,
     python,
