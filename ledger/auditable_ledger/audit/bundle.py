@@ -16,6 +16,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec import Raw
 
+from .. import states
 from ..directory import Directory
 from ..errors import LedgerError, VerificationError
 from ..schema.chain import checked_body, checked_payload, erased_by
@@ -215,6 +216,9 @@ def _proven(proven: Proven, checkpoint: Checkpoint) -> tuple[Record, StoredBody]
         merkle.verify_inclusion(body.seq, checkpoint.size, leaf, _hashes(proven.proof), checkpoint.root)
     except merkle.BadProof as error:
         raise VerificationError(f"it is not in the signed ledger: {error}", body.seq) from None
+    # The record before may be in another run, so only what the writer noted of it can be checked.
+    if (change := body.action) and change.was and (fault := states.fault(change.was, change.status, body.kind)):
+        raise VerificationError(fault, body.seq)
     payload, detail = checked_payload(body, msgspec.structs.astuple(proven.payload) if proven.payload else [None])
     return Record(body.seq, leaf.hex(), body.prev_digest, proven.body, body, detail, payload), body
 

@@ -7,21 +7,23 @@ wholly replaced ledger only against a verifier key obtained elsewhere.
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
+from .. import states
 from ..address import JOIN_VARIABLE, STORE_VARIABLE, joining_setting
 from ..directory import Directory
 from ..errors import LedgerError, VerificationError
-from ..schema import history, tables
+from ..schema import history, questions, tables
 from ..schema.chain import Links, Walk
 from ..schema.store import Damaged, Store
 from ..sqlite.store import SqliteStore, connect_as_stored, scratch
 from ..tlog.keyring import Fleet, Lineage, fleet_of
+from ..tlog.merkle import Node
 from ..tlog.note import BadNote, Checkpoint, VerifierKey, claimed_size
-from ..tlog.record import KEY_KINDS
+from ..tlog.record import KEY_KINDS, Record
 
 IS_BACKUP = "the database is a backup, and lacks whatever was recorded after it was made"
 _INSIDE = "the checkpoint in the database"
@@ -109,12 +111,47 @@ def verify_store(store: Store, outside: dict[str, str], key: VerifierKey | None 
     return _verify_all(store, outside, key)
 
 
+class _Replay:
+    """Builds the derived tables again in `expected`, and notes the first transition that `states.py` forbids.
+
+    Earlier releases admitted any transition, and wrote no `was`. So the table binds every change from the first that
+    has one: a later record cannot pass for an old one by leaving it out.
+    """
+
+    def __init__(self, store: Store, expected: Store) -> None:
+        self._store, self._expected = store, expected
+        self._binding = False
+        self.forbidden: VerificationError | None = None
+
+    def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
+        records = self._store.fitted(records)
+        self.forbidden = self.forbidden or self._first_forbidden(records)
+        self._expected.derive(records, nodes)
+
+    def _first_forbidden(self, records: Sequence[Record]) -> VerificationError | None:
+        changes = [(record, record.body.action) for record in records if record.body.action]
+        statuses = questions.statuses(self._expected, [change.id for _, change in changes])
+        for record, change in changes:
+            before = statuses.get(change.id, states.NEW)
+            self._binding = self._binding or change.was is not None
+            if change.was not in (None, before):
+                return VerificationError(f"it says that its action was {change.was}, and it was {before}", record.seq)
+            if self._binding and (fault := states.fault(before, change.status, record.body.kind)):
+                return VerificationError(fault, record.seq)
+            if record.body.kind != "settled":
+                statuses[change.id] = change.status
+        return None
+
+
 def _verify_all(store: Store, outside: dict[str, str], key: VerifierKey | None) -> Verified:
     notes = {_INSIDE: store.note() or "", **outside}
     with scratch() as expected:
         walk = Walk(claimed_size(note) for note in notes.values())
-        walk.run(store.rows(), lambda records, nodes: expected.derive(store.fitted(records), nodes))
+        replay = _Replay(store, expected)
+        walk.run(store.rows(), replay.derive)
         verified = _signed(store, walk, notes, key, expected)
+        if replay.forbidden:
+            raise replay.forbidden
         if (stray := store.first_stray_payload(verified.records)) is not None:
             raise VerificationError("it has a payload, but does not exist", stray)
         if store.version() < 2 and (first := store.first_body()) and "schema" in (first.facts or {}):

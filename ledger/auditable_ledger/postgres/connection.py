@@ -17,7 +17,7 @@ from ..schema.store import Damaged, Row, Rows
 _REWRITES = (
     # Hints to SQLite's planner.
     (r" INDEXED BY \w+", ""),
-    (r"(?<= )\+(?=[a-z])", ""),
+    (r"(?<=[ (])\+(?=[a-z])", ""),
     (r"CROSS JOIN(?= \w+ AS \w+ ON )", "JOIN"),
     (r"CAST\(([\w.]+) AS BLOB\)", r"convert_to(\1, 'UTF8')"),
     (r"json_each\((\?\d*)\) AS (\w+)", r"json_array_elements_text(\1::json) AS \2 (value)"),

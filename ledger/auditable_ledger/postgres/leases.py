@@ -12,6 +12,7 @@ An intent is admitted only from a holder whose row is still there, and shared wi
 import time
 from typing import NamedTuple
 
+from .. import states
 from ..errors import Busy, Locked, Unavailable
 from ..ipc.leases import Leases, alive
 from ..ipc.protocol import Lease, Taken
@@ -24,19 +25,18 @@ from .store import LEASES_LOCK, LOCK_SPACE, PostgresStore, taking
 
 SILENCE = 5
 HEARTBEAT = 1.0
-INTENTS = "running", "compensating"
 _REST = 0.004  # a refusal is repeated from memory for so long, or waiting calls would keep the server busy
 _COURTESY = 0.03  # long enough for a waiting host to ask again
 
 # After a restart of the server, everyone gets time to come back.
 SILENT = f"greatest(h.seen_at, pg_postmaster_start_time()) < clock_timestamp() - interval '{SILENCE} s'"
-_UNSETTLED = "('running', 'in_doubt', 'compensating', 'compensation_failed')"
 # Not a join, which may be planned as a pass over every action there has ever been.
 _FAMILY = """leases AS f WHERE (f.host_id, f.family) = (l.host_id, l.family)
     AND (SELECT status FROM actions WHERE action_id = f.action_id)"""
-IS_UNSETTLED = f"EXISTS (SELECT 1 FROM {_FAMILY} IN {_UNSETTLED})"
+IS_UNSETTLED = f"EXISTS (SELECT 1 FROM {_FAMILY} IN {states.UNCERTAIN})"
 _RIVALS = f"""SELECT l.host_id, l.family, l.names, l.wanted, l.action_id, h.name, {SILENT},
-        EXISTS (SELECT 1 FROM {_FAMILY} IS NOT NULL), ARRAY(SELECT action_id FROM {_FAMILY} IN {_UNSETTLED})
+        EXISTS (SELECT 1 FROM {_FAMILY} IS NOT NULL),
+        ARRAY(SELECT action_id FROM {_FAMILY} IN {states.UNCERTAIN})
     FROM leases AS l LEFT JOIN hosts AS h USING (host_id) WHERE l.host_id <> ? AND l.names && ?::text[]"""
 # A lost row is a refused intent, and an intent's own sync takes the row to the disk with it.
 _UNSYNCED = "SELECT set_config('synchronous_commit', 'off', true)"
@@ -165,7 +165,7 @@ class LeaseRows:
             SELECT names, lent, EXISTS (SELECT 1 FROM leases AS l WHERE l.host_id <> ?2 AND l.names && own.names)
             FROM leases AS own WHERE host_id = ?2 AND family IN (SELECT family FROM tied)"""
         family = self._db.execute(sql, (change.id, self._host_id, change.holder)).fetchall()
-        if change.status not in INTENTS:
+        if change.status not in states.UNDER_WAY:
             return None
         if not family:
             return _LOST
@@ -188,7 +188,7 @@ class LeaseRows:
         """This host's actions that are being carried out, and those that no host is known to be carrying out."""
         sql = f"""SELECT a.action_id, a.status, a.rev, a.holder, a.run_id, l.host_id = ?1
             FROM actions AS a LEFT JOIN leases AS l ON l.step_id = a.holder LEFT JOIN hosts AS h USING (host_id)
-            WHERE {WAITING} AND status IN ('running', 'compensating')
+            WHERE {WAITING} AND {states.sql(states.UNDER_WAY)}
                 AND (l.host_id = ?1 OR h.host_id IS NULL OR {SILENT})"""
         ours: dict[str, Standing] = {}
         lost: dict[str, Standing] = {}

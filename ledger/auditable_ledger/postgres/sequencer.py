@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from .. import clock, faults
+from .. import clock, faults, states
 from ..address import JOIN_VARIABLE, STORE_VARIABLE, joining_setting
 from ..errors import NoKey, Unavailable, VerificationError
 from ..ipc.leases import leases_of
 from ..keys import DigestKey
 from ..schema import questions
+from ..schema.questions import Standing
 from ..schema.store import LOWEST_STORED_LEVEL, Damaged
 from ..schema.tables import RARE
 from ..server import signing
@@ -26,7 +27,7 @@ from ..tlog.note import BadNote, Checkpoint, Signer, VerifierKey
 from ..tlog.record import KEY_KINDS, Body, Change, Detail, Entry
 from .directory import FleetDirectory
 from .identity import HostKey, Recoveries, gap_for, host_name, identity_of
-from .leases import INTENTS, LeaseRows
+from .leases import LeaseRows
 from .presence import ProcessRows
 from .store import PostgresStore
 from .upgrade import is_due, open_store, upgrade
@@ -251,13 +252,13 @@ class FleetWriter(Follower):
 
     def _is_overtaken(self, change: Change | None) -> bool:
         """An intent sent again, since its answer was lost, may by now have been settled by another host."""
-        if change is None or change.status not in INTENTS or change.holder is None:
+        if change is None or change.status not in states.UNDER_WAY or change.holder is None:
             return False
         now = questions.standing(self.store, change.id)
         return now is not None and (now.status, now.holder) != (change.status, change.holder)
 
-    def _refusal(self, body: Body, change: Change, detail: Detail) -> str | None:
-        refusal = super()._refusal(body, change, detail)
+    def _refusal(self, body: Body, change: Change, detail: Detail, now: Standing | None) -> str | None:
+        refusal = super()._refusal(body, change, detail, now)
         # Only the holder reports with no `rev`. From anyone else, these would let the effect happen a second time.
         frees = (body.kind, change.status) in (("outcome", "failed"), ("compensation", "committed"))
         if not refusal and frees and change.rev is not None and (host := self.leases.host_still_acting(change)):

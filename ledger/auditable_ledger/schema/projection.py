@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from .. import clock
+from .. import clock, states
 from ..names import folded_digest
 from ..tlog.merkle import Node
 from ..tlog.record import Change, Detail, Record, encode
@@ -107,7 +107,7 @@ def consequential(records: Sequence[Record]) -> list[Record]:
 
 
 def project_payloads(store: Store, records: Sequence[Record]) -> None:
-    """The tables in `schema.FROM_PAYLOADS`."""
+    """The tables in `tables.FROM_PAYLOADS`."""
     touches: list[Row] = []
     edges: list[Row] = []
     for record in records:
@@ -189,11 +189,7 @@ def _change(db: Connection, record: Record, change: Change, detail: Detail) -> N
     if change.status != status:
         uptimes = encode(change.uptime).decode() if change.uptime else None
         new |= {"changed_at": at, "error": detail.error, "uptimes": uptimes}
-    if (
-        status in ("running", "in_doubt", "committed")
-        and change.status not in (status, "in_doubt")
-        and not change.lagging
-    ):
+    if status in states.IN_FLIGHT and change.status not in (status, "in_doubt") and not change.lagging:
         db.execute("DELETE FROM in_flight WHERE action_id = ?", (change.id,))
     if body.kind == "verdict" and not swept_at:
         new["swept_at"] = at
@@ -225,7 +221,7 @@ def _change(db: Connection, record: Record, change: Change, detail: Detail) -> N
         new["watch_until"] = clock.END_OF_TIME if rejected else clock.after(at, watch) if watch else None
         if body.kind == "outcome":
             new |= {"result": result, "outcome_seq": record.seq}
-    if change.status in ("blocked", "failed"):
+    if change.status in states.FREES_KEY:
         new["key_digest"] = None
     if change.status == "approved":
         new |= {"approved_by": change.by, "approved_until": clock.after(at, approval_ttl or 0)}
@@ -248,7 +244,7 @@ def _change(db: Connection, record: Record, change: Change, detail: Detail) -> N
         db.execute(_changed_action(*new), [*new.values(), first_seq])
     if change.status == "failed":
         db.execute("DELETE FROM touches WHERE step_id = ? AND mode = 'write'", (step_id,))
-    if change.review or (change.status != status and status in ("pending_review", "in_doubt", "compensation_failed")):
+    if change.review or (change.status != status and status in states.NEEDS_A_PERSON):
         _review(db, record, change, detail)
 
 

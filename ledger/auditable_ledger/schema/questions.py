@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from .. import states
 from ..ipc.protocol import Namesake, Quarantine, Seen, StoredAction, Summary
 from ..names import folded_digest
 from ..tlog.record import Decision, Payload, decode_detail, encode
@@ -58,10 +59,15 @@ def standing(store: Store, action_id: str) -> Standing | None:
     return Standing(*row) if row else None
 
 
+def statuses(store: Store, action_ids: list[str]) -> dict[str, str]:
+    sql = "SELECT a.action_id, a.status FROM json_each(?) AS j CROSS JOIN actions AS a ON a.action_id = j.value"
+    return dict(store.db.execute(sql, (encode(action_ids).decode(),)).fetchall())
+
+
 def under_way(store: Store) -> dict[str, Standing]:
     rows = store.db.execute(
         f"""SELECT action_id, status, rev, holder, run_id FROM actions
-        WHERE {WAITING} AND status IN ('running', 'compensating')"""
+        WHERE {WAITING} AND {states.sql(states.UNDER_WAY)}"""
     )
     return {row[0]: Standing(*row[1:]) for row in rows}
 
@@ -173,7 +179,7 @@ def _summaries(store: Store, sql: str, *params: object) -> list[Summary]:
 def needing_attention(store: Store, now: str) -> list[Summary]:
     return _summaries(
         store,
-        f"""{_SUMMARY} FROM actions AS a WHERE watch_until > ? AND +status IN ('committed', 'compensated')
+        f"""{_SUMMARY} FROM actions AS a WHERE watch_until > ? AND {states.sql(states.DONE, "+status")}
         UNION ALL {_SUMMARY} FROM actions AS a WHERE {WAITING}""",
         now,
     )
@@ -188,7 +194,7 @@ def writers(store: Store, resources: list[str], since: int, now: str) -> list[Su
             CROSS JOIN touches AS t ON t.resource = j.value AND t.mode = 'write'
             CROSS JOIN step_rows AS s ON s.step_id = t.step_id
         ) AND (
-            intent_seq >= ?2 OR status NOT IN ('committed', 'compensated')
+            intent_seq >= ?2 OR NOT {states.sql(states.DONE)}
             OR status = 'compensated' AND watch_until > ?3
         )""",
         encode([*map(store.fit, resources)]).decode(),

@@ -1,10 +1,12 @@
-"""The schema, as SQLite has it. `postgres_schema.py` translates it.
+"""The schema, as SQLite has it. `postgres/ddl.py` translates it.
 
 `records`, `payloads` and `checkpoint` are the evidence. Everything else is derived
 from them by `projection.py`, and can be dropped and built again.
 
 To change a released definition, raise VERSION and keep the old text in `history.py`.
 """
+
+from .. import states
 
 VERSION = 4
 
@@ -47,20 +49,15 @@ DERIVED_ORDER = {
     "tree": "level, position",
 }
 
-
-def _one_of(column: str, *values: str) -> str:
-    """For IN with over two values SQLite builds a temporary table, at every write that an index has to consider."""
-    return "(" + " OR ".join(f"{column} = '{value}'" for value in values) + ")"
-
-
 # The conditions of partial indexes. A query must repeat one to use its index.
-HELD = _one_of("status", "pending_review", "approved", "rejected")
-WAITING = _one_of("status", "running", "in_doubt", "compensating", "compensation_failed", "approved")
-RARE = _one_of("kind", "rotation", "erasure", "fleet")
-REFUSED = _one_of("status", "blocked", "rejected")
-REVERSED = _one_of("status", "compensating", "compensated", "compensation_failed")
-FAILED = _one_of("status", "error", "interrupted")
-UNFINISHED = _one_of("status", "running", "error", "paused", "interrupted")
+HELD = states.sql(states.HELD)
+WAITING = states.sql(states.WAITING)
+REFUSED = states.sql(states.REFUSED)
+REVERSED = states.sql(states.REVERSED)
+RARE = states.sql(("rotation", "erasure", "fleet"), "kind")
+# These two are of steps and of runs.
+FAILED = states.sql(("error", "interrupted"))
+UNFINISHED = states.sql(("running", "error", "paused", "interrupted"))
 # The tables that an erasure derives again.
 FROM_PAYLOADS = "touches", "edges", "actions", "reviews", "quarantines", "entangled", "in_flight"
 

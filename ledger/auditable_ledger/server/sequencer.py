@@ -15,12 +15,13 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from .. import clock, faults
+from .. import clock, faults, states
 from ..directory import Directory
 from ..errors import Conflict, LedgerError, Unavailable
 from ..ipc.watching import Watch
 from ..keys import DigestKey
 from ..schema import questions, tables
+from ..schema.questions import Standing
 from ..schema.store import LOWEST_STORED_LEVEL, Prepared, Store
 from ..tlog.keyring import Lineage
 from ..tlog.merkle import Frontier
@@ -77,15 +78,6 @@ def foreseen(entries: list[Entry], store: Store, frontier: Frontier, last_id: st
     """The entries, chained if nothing about them needs admitting. Any thread may call it."""
     ids = {e.body.id for e in entries if type(e) is Draft and e.body.action is None and e.body.kind not in OWN_KINDS}
     return Foreseen(cast(list[Draft], entries), store, frontier, last_id) if len(ids) == len(entries) else entries
-
-
-# What the step that carried out an effect may still report, even after it was taken for dead.
-_OWN_REPORTS = {
-    "running": ("committed", "failed", "in_doubt"),
-    "in_doubt": ("committed", "failed"),
-    "compensating": ("compensated", "compensation_failed"),
-    "compensation_failed": ("compensated",),
-}
 
 
 class Writer(abc.ABC):
@@ -198,8 +190,9 @@ class Writer(abc.ABC):
             if body.action is not None:
                 if batch.drafts:  # they may bear on the action
                     batch.write()
-                body = replace(body, action=(change := self._keyed(body.action)))
-                if refusal := self._refusal(body, change, entry.detail or Detail()):
+                now = questions.standing(self.store, body.action.id)
+                body = replace(body, action=(change := self._as_recorded(body.action, now)))
+                if refusal := self._refusal(body, change, entry.detail or Detail(), now):
                     batch.refused[body.id] = Conflict(refusal)
                     continue
                 if fence := self._fence(change):
@@ -211,32 +204,34 @@ class Writer(abc.ABC):
             batch.drafts.append(entry)
         batch.write()
 
-    def _keyed(self, change: Change) -> Change:
-        if not (change.key_digest or change.args_digest or change.state_digest):
-            return change
+    def _as_recorded(self, change: Change, now: Standing | None) -> Change:
+        """With the status that it follows, and with its digests under the ledger's key."""
         keyed = self.digest_key.digest
         return replace(
             change,
+            was=now.status if now else states.NEW,
             key_digest=change.key_digest and keyed(change.key_digest),
             args_digest=change.args_digest and keyed(change.args_digest),
             state_digest=change.state_digest and keyed(change.state_digest),
             folded_digest=change.folded_digest and keyed(change.folded_digest),
         )
 
-    def _refusal(self, body: Body, change: Change, detail: Detail) -> str | None:
+    def _refusal(self, body: Body, change: Change, detail: Detail, now: Standing | None) -> str | None:
         """Why the change cannot follow what is recorded. This, not the leases, is the last word on keys."""
         if not _is_time(body.at):  # watches and approvals are counted from it
             return f"{body.at!r} is not a time"
-        kind, now = body.kind, questions.standing(self.store, change.id)
+        kind = body.kind
         if now is None:
             if kind != "action" or change.rev != 0:
                 return f"action {change.id} is not in the ledger"
         elif change.rev is None:
-            if change.holder != now.holder or change.status not in _OWN_REPORTS.get(now.status, ()):
+            if change.holder != now.holder or not states.holder_may_report(now.status, change.status):
                 return f"action {change.id} is already {now.status}"
         elif change.rev != now.rev:
             return f"action {change.id} has moved on, and is now {now.status}"
-        if kind == "action" and change.status != "blocked":
+        if fault := states.fault(now.status if now else states.NEW, change.status, kind):
+            return f"action {change.id} is {now.status if now else 'not in the ledger'}, and {fault}"
+        if kind == "action" and change.status not in states.FREES_KEY:
             store, args_digest = self.store, change.args_digest or ""
             other = questions.owner_of_key(store, change.key_digest, args_digest) if change.key_digest else None
             if other is None and not detail.key and change.status == "pending_review" and now is None:

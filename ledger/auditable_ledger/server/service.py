@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Generic, TypeVar
 
-from .. import clock
+from .. import clock, states
 from ..directory import Directory
 from ..errors import Busy, LedgerError, Locked, NoKey, Unavailable
 from ..ipc import protocol
@@ -25,9 +25,6 @@ LARGE_BATCH = 4 << 20
 BATCHES_BESIDE_GATES = (0.05, 24 << 10), (60, 256 << 10)
 
 log = logging.getLogger("auditable")
-
-
-_FOLLOWED_BY = {("committed", later) for later in ("compensating", "compensated", "compensation_failed")}
 
 W = TypeVar("W", bound=Writer)
 
@@ -183,7 +180,7 @@ class Service(abc.ABC, Generic[W]):
     def lookup(self, ask: protocol.Lookup) -> protocol.Context:
         context = self._context(ask)
         others = [action for action in (context.prior, *context.in_flight) if action and action.id not in ask.scopes]
-        if any(action.status in ("running", "compensating") for action in others):
+        if any(action.status in states.UNDER_WAY for action in others):
             self.tidy()  # its process may have died
             return self._context(ask)
         return context
@@ -273,7 +270,8 @@ def _unplaced(writer: Writer, entry: Entry, refused: dict[str, LedgerError]) -> 
     if body.id not in refused or change is None or (body.step and body.step.status == "refused"):
         return None
     now = questions.standing(writer.store, change.id)
-    if now and body.step and (change.status in (now.status, "in_doubt") or (change.status, now.status) in _FOLLOWED_BY):
+    since_reversed = now and change.status == "committed" and now.status in states.REVERSED
+    if now and body.step and (change.status in (now.status, "in_doubt") or since_reversed):
         kept = Body("step", body.id, body.at, body.run, step=body.step)
     else:
         facts = {"cause": f"an outcome came too late: {refused[body.id]}", "reported": change.status}

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from .. import states
 from ..ipc.protocol import Erase, Quarantine, Unsettled
 from ..schema.tables import WAITING
 from ..tlog.record import decode_detail, encode
@@ -114,7 +115,7 @@ _OLD = """UPDATE parts SET chosen = 1 WHERE NOT chosen AND at < :before AND kind
         UNION ALL SELECT step_id FROM step_rows WHERE ended_at >= :before)
     END"""
 _ERASED_ACTIONS = "(SELECT action FROM parts WHERE chosen AND action IS NOT NULL)"
-_OPEN = f"""({WAITING} OR status = 'pending_review' OR status IN ('committed', 'compensated') AND watch_until > :now
+_OPEN = f"""({WAITING} OR status = 'pending_review' OR {states.sql(states.DONE)} AND watch_until > :now
     OR action_id IN (SELECT action_id FROM reviews WHERE decision IS NULL))"""
 # Erased, it would no longer keep its resources from the next gate.
 _LAGGING = """action_id IN (SELECT action_id FROM in_flight JOIN payloads USING (seq)
@@ -204,7 +205,7 @@ class Selection:
                 yield [first, last]
 
     def unsettled(self) -> list[Unsettled]:
-        sql = f"""SELECT 'action ' || action_id, iif(status IN ('committed', 'compensated'),
+        sql = f"""SELECT 'action ' || action_id, iif({states.sql(states.DONE)},
                 iif(watch_until > :now, 'watched', iif({_OPEN}, 'in review', 'not yet shown by its source')), status)
             FROM actions WHERE action_id IN {_ERASED_ACTIONS} AND ({_OPEN} OR {_LAGGING}) ORDER BY seq"""
         return [*(Unsettled(*row) for row in self._db.execute(sql, self._now)), *self._in_force]
@@ -224,7 +225,7 @@ class Selection:
                 FROM actions AS a CROSS JOIN touches AS t ON t.step_id = a.step_id AND t.mode = 'write'
                 WHERE action_id IN {_ERASED_ACTIONS} AND (status <> 'compensated' OR watch_until > :now) GROUP BY 1)
             SELECT action_id FROM actions AS a
-            WHERE status IN ('running', 'in_doubt', 'committed', 'compensating', 'compensation_failed') AND {_OPEN}
+            WHERE {states.sql(states.MAY_STAND)} AND {_OPEN}
                 AND action_id NOT IN {_ERASED_ACTIONS} AND EXISTS (
                     SELECT 1 FROM touches AS t JOIN effects USING (resource)
                     WHERE t.step_id = a.step_id AND +t.mode = 'read' AND until > a.intent_seq)"""
@@ -234,7 +235,7 @@ class Selection:
         """A shadow gate's repeat is tied to its key by the key's text alone, so the digest must be written down."""
         holders: dict[str, str] = {}
         rows = self._db.execute(
-            f"""SELECT key, action_id, key_digest, shadow, status FROM actions WHERE status NOT IN ('failed', 'blocked')
+            f"""SELECT key, action_id, key_digest, shadow, status FROM actions WHERE NOT {states.sql(states.FREES_KEY)}
             AND key IN (SELECT key FROM actions WHERE key IS NOT NULL
                 GROUP BY key HAVING count(*) > 1 AND max(action_id IN {_ERASED_ACTIONS})) ORDER BY key, seq"""
         )
@@ -243,6 +244,6 @@ class Selection:
             for _, action_id, digest, shadow, status in sharers:
                 if shadow and (held := digest or may_pass_on):
                     holders[action_id] = held
-                if digest and status in ("running", "in_doubt"):
+                if digest and status in states.NO_OUTCOME:
                     may_pass_on = digest
         return holders

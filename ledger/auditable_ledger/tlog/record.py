@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from ..states import Status as Status
 from .merkle import leaf_hash
 
 FORMAT_VERSION = 1
@@ -26,19 +27,6 @@ KEY_KINDS = "rotation", "fleet"
 
 Timestamp = Annotated[str, Meta(min_length=27, max_length=27)]
 Seconds = Annotated[float, Meta(ge=0)]
-Status = Literal[
-    "blocked",
-    "pending_review",
-    "approved",
-    "rejected",
-    "running",
-    "committed",
-    "failed",
-    "in_doubt",
-    "compensating",
-    "compensated",
-    "compensation_failed",
-]
 Grade = Literal["observed", "declared", "inferred"]
 
 # How to turn plain JSON back into typed values: [path, tag] or [path, tag, extra]. Opaque to the ledger.
@@ -61,7 +49,7 @@ class Step(Struct, omit_defaults=True, gc=False):
 class Change(Struct, omit_defaults=True):
     """An action moves to `status`.
 
-    The writer admits the change only if `rev` changes came before it. With no
+    The writer admits the change only if `states.py` allows it and `rev` changes came before it. With no
     `rev`, `holder` must be the step that is, or last was, carrying out the effect.
     """
 
@@ -92,6 +80,8 @@ class Change(Struct, omit_defaults=True):
     args_digest: str | None = None
     state_digest: str | None = None
     folded_digest: str | None = None  # of the key: see `names.py`
+    # Set by the writer, whatever a client sends: the status before this change. Earlier releases did not record it.
+    was: str | None = None
 
 
 class Body(Struct, omit_defaults=True):
