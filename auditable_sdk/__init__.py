@@ -6,6 +6,7 @@ from auditable_ledger.errors import LedgerError
 
 from ._config.settings import configure, query
 from ._gate.action import Action, Notice, Verdict
+from ._gate.decorator import gate
 from ._gate.errors import (
     ActionBlocked,
     ActionInDoubt,
@@ -17,10 +18,9 @@ from ._gate.errors import (
     ResourceBusy,
     ReviewRequired,
 )
-from ._gate.journal import flush
-from ._gate.notices import on_notice
-from ._gate.quarantine import quarantine, release
+from ._gate.journal import flush, on_notice
 from ._gate.scope import current_action
+from ._recovery.quarantine import quarantine, release
 from ._recovery.replay import replay
 from ._recovery.review import approve, reject, resolve
 from ._recovery.sweep import asweep, sweep
@@ -28,9 +28,6 @@ from ._tracing.decorators import source, tool
 from ._tracing.instances import provide
 from ._tracing.runs import run, step
 from ._values.kinds import register_type
-
-# Last, since this name also belongs to the subpackage. Its modules are reached with `from ... import`.
-from ._gate.decorator import gate  # isort: skip
 
 if TYPE_CHECKING:
     from .analysis.plan import analyze_plan

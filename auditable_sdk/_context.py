@@ -1,19 +1,43 @@
-"""Where the running code stands: in which run, and inside which step.
-
-One execution of a framework's tool call or node, by which a gate with no key recognises a repeat.
-"""
+"""Where the running code stands: in which run, step and framework's call, and with what secrets."""
 
 import itertools
 from contextvars import ContextVar
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from auditable_ledger.tlog.record import Decision
 
+RUN_SCOPE = "run"
+
+
+class Secrets(list[str]):
+    """Those that one step has met or been handed, longest first. Each is masked wherever the step echoes it.
+
+    A step may return or raise what a call inside it did, without the field that showed it to be secret. So each
+    hands its own `up`, to what its parent has `learned`. A `pooled` step has one such list with those around it.
+    """
+
+    __slots__ = ("learned", "up")
+
+    def __init__(self, outer: "Secrets | None" = None, pooled: bool = False) -> None:
+        if outer:
+            self += outer
+        self.up: list[str] | None = None if outer is None else outer.learned
+        self.learned: list[str] = self.up if pooled and self.up is not None else []
+        if pooled:
+            self.up = self.learned
+
+    def gathered(self) -> "Secrets":
+        if self.learned:
+            self[:] = sorted({*self, *self.learned}, key=len, reverse=True)
+        return self
+
 
 class HostCall:
-    """`identity` is the same when the framework executes the call again, and differs for any other call in the run.
+    """One execution of a framework's tool call or node, by which a gate with no key recognises a repeat.
 
+    `identity` is the same when the framework executes the call again, and differs for any other call in the run.
     Make a new HostCall for each execution: it counts the identical gated calls that are made in one.
     """
 
@@ -38,24 +62,38 @@ class HostCall:
         del self._taken[args_digest, ordinal]
 
 
-RUN_SCOPE = "run"
+Outcome = Literal["returned", "failed", "refused", "held", "in_doubt", "already_done"]
+
+
+class GateCall(NamedTuple):
+    """How a gated call ended. A later one for the same action supersedes it. `error` is what its caller got."""
+
+    gate: str
+    action_id: str
+    outcome: Outcome
+    error: BaseException | None
 
 
 class Frame(Struct, frozen=True):
     run: str
     agent: str | None = None
     step: str | None = None
-    # Which gates may take a read made here as their snapshot. See `auditable_ledger.record.Touch`.
+    # Which gates may take a read made here as their snapshot. See `Touch`.
     scope: str | None = RUN_SCOPE
-    # Secrets met by the enclosing calls, to be masked wherever they are passed on.
-    secrets: tuple[str, ...] = ()
+    secrets: Secrets | None = None
     # True while a sweep or a replay only looks: it must add nothing to the ledger.
     silent: bool = False
-    # Gathers the secrets met by the calls inside, to be masked in this step's own result and error.
-    learned: list[str] | None = None
     call: HostCall | None = None
+    # A list for each of a framework's tool calls around here. Every gate adds to them all how it ended.
+    gates: tuple[list[GateCall], ...] = ()
     # The id and name of a framework's step, for the one decorated call that takes it over.
     seat: list[tuple[str, str]] | None = None
 
 
 current: ContextVar[Frame | None] = ContextVar("auditable_frame", default=None)
+
+
+def secrets_here() -> list[str]:
+    """The running step's secrets. Outside any step, a list that nothing keeps."""
+    frame = current.get()
+    return [] if frame is None or frame.secrets is None else frame.secrets.gathered()

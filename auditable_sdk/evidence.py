@@ -47,7 +47,7 @@ def bundle(run: str, *, checkpoints: Sequence[str] = ()) -> bytes:
 
     directory = _existing().directory
     catch_up()
-    return make(directory, storable(str(run), []), _listed(checkpoints))
+    return make(directory, storable(str(run)), _listed(checkpoints))
 
 
 def verify_bundle(data: bytes, *, key: str | None = None, checkpoints: Sequence[str] = ()) -> "VerifiedBundle":
@@ -84,8 +84,8 @@ def erase(
     ask = protocol.Erase(
         uuid.uuid4().hex,
         journal.person(by),
-        [storable(name, []) for name in runs],
-        [storable(name, []) for name in resources],
+        [storable(name) for name in runs],
+        [storable(name) for name in resources],
         [given.encode(errors="backslashreplace").decode() for given in texts],
         _cutoff(before) if before else None,
         force,

@@ -20,7 +20,7 @@ from auditable_ledger.keys import KEY_VARIABLES
 
 from ._config import settings
 from ._config.settings import Duration, catch_up, seconds
-from ._gate import definition, notices
+from ._gate import definition, journal
 from ._tracing import instances, sources
 
 __all__ = ["Clock", "Ledger", "throwaway_ledger"]
@@ -106,7 +106,7 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
 @contextlib.contextmanager
 def _forgetting_local_definitions() -> Iterator[None]:
     registries: list[dict[Any, Any]] = [definition.registry, sources.registry, instances.providers]
-    saved, listeners = [dict(registry) for registry in registries], dict(notices.listeners)
+    saved, listeners = [dict(registry) for registry in registries], dict(journal.listeners)
     try:
         yield
     finally:
@@ -115,9 +115,9 @@ def _forgetting_local_definitions() -> Iterator[None]:
             kept = {name: item for name, item in registry.items() if item.target.made_at_import}
             registry.clear()
             registry.update(before | kept)
-        for name in notices.listeners.keys() - listeners.keys():
+        for name in journal.listeners.keys() - listeners.keys():
             if isinstance(name, int):
-                del notices.listeners[name]
+                del journal.listeners[name]
 
 
 if "pytest" in sys.modules:

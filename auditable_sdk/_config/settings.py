@@ -1,9 +1,4 @@
-"""Process-wide settings, and the ledger client that they select.
-
-Durations, as people write them.
-
-Wait for the ledger, and query it.
-"""
+"""Process-wide settings, the ledger client that they select, and durations as people write them."""
 
 import contextlib
 import dataclasses
@@ -24,7 +19,7 @@ from auditable_ledger.directory import Directory
 from auditable_ledger.errors import Unavailable
 from auditable_ledger.postgres.directory import located
 
-from .._values.redact import Redactor
+from .._values import redact
 from . import projects
 
 Duration = str | float | timedelta
@@ -94,7 +89,6 @@ class Settings:
 
 
 current = Settings()
-redactor = Redactor()
 _client: dict[str, Client] = {}  # at most one; `setdefault` settles a race between threads without a lock
 _gates: set[projects.Code] = set()
 _tools: set[projects.Code] = set()
@@ -165,9 +159,9 @@ def pinned() -> Settings:
 
 
 def apply(settings: Settings) -> None:
-    global current, redactor
+    global current
     old, current = pinned(), settings
-    redactor = Redactor(settings.redact_fields, settings.redact_patterns, settings.keep_fields)
+    redact.active = redact.Redactor(settings.redact_fields, settings.redact_patterns, settings.keep_fields)
     chosen_by = "dir", "found", "store", "expect", "mode", "idle_timeout"
     if any(getattr(old, name) != getattr(settings, name) for name in chosen_by):
         if previous := _client.pop("only", None):

@@ -6,10 +6,18 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from auditable_ledger.tlog.record import Value
+
 from .._values.copy import clone
+from .._values.encode import capture
 from .._values.unavailable import Unavailable
 
 State = dict[str, Any]
+Moment = dict[str, Value]  # a state as it is recorded
+
+
+def captured(state: State) -> Moment:
+    return {alias: capture(value) for alias, value in state.items()}
 
 
 class Verdict(enum.StrEnum):

@@ -10,7 +10,6 @@ from decimal import Decimal
 from typing import Any
 
 import msgspec
-from msgspec import Raw
 
 from auditable_ledger.names import fold
 from auditable_ledger.tlog.record import Value
@@ -19,9 +18,9 @@ from .._tracing.resources import Field, Unfillable
 from .._values.diff import MISSING, as_number, describe_changes, differences, plain, value_at
 from .._values.digest import fingerprint
 from .._values.encode import capture
-from .action import State
+from .action import Moment, State
 from .policy import Answer, Opinion
-from .recorded import Moment, Recorded
+from .recorded import Recorded
 
 _NUMBER = re.compile(r"(?<!\w)(-?\d+(?:,\d{3})*(?:\.\d+)?)")
 
@@ -36,18 +35,17 @@ def state_digest(reads: Mapping[str, str], writes: Collection[str], state: State
     return fingerprint({alias: state[alias] for alias in bound(reads, writes)}, contents=True)
 
 
-def changed_columns(approved: Recorded, compared: dict[str, Any], known: list[str]) -> str:
+def changed_columns(approved: Recorded, compared: dict[str, Any]) -> str:
     """A stored row is the same argument whatever it holds, but the reviewer went by the columns that were shown."""
-    intent = approved.stored.intent
-    if not (intent and intent.args):
+    if (args := approved.args_value) is None:
         return ""
-    recorded = plain(Value(Raw(intent.args), approved.detail.args_marks))
+    recorded = plain(args)
     shown = {name: value for name, value in recorded.items() if name in compared}
-    for path, _, now in differences(shown, plain(capture(compared, known, arguments=True))):
+    for path, _, now in differences(shown, plain(capture(compared, arguments=True))):
         if now is MISSING:  # a commit has expired it since
             with contextlib.suppress(Unfillable):
                 Field("", path[0], path[1:]).value(compared)
-    changes = differences(shown, plain(capture(compared, known, arguments=True)))
+    changes = differences(shown, plain(capture(compared, arguments=True)))
     return ", ".join(
         ".".join(map(str, path)) for path, was, now in changes if was is not MISSING and now is not MISSING
     )

@@ -10,12 +10,11 @@ from .._tracing.decorators import checked_name
 from .._tracing.entering import wrap
 from .._tracing.instances import nameable
 from .._tracing.resources import Field, Template, templates
-from .._tracing.wrapping import Args, Kwargs, Target
+from .._tracing.wrapping import Target
 from .._values.decode import Classes
 from .action import Callback, Policy, Rewind
-from .call import call
+from .call import wrapper_for
 from .definition import Gate, register
-from .runner import AsyncRunner, Runner
 
 F = TypeVar("F", bound=Callable[..., Any])
 ErrorTypes = type[BaseException] | Iterable[type[BaseException]]
@@ -119,15 +118,7 @@ def gate(
 
 
 def gated(function: F, defined: Gate) -> F:
-    def plain(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        runner = Runner()
-        return runner.finish(call(runner, defined, wrapped, instance, args, kwargs)).unwrap()
-
-    async def coroutine(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        runner = AsyncRunner()
-        return (await runner.finish_async(call(runner, defined, wrapped, instance, args, kwargs))).unwrap()
-
-    return cast(F, wrap(function, coroutine if defined.target.shape == "coroutine" else plain, defined))
+    return cast(F, wrap(function, wrapper_for(defined), defined))
 
 
 def _error_types(given: ErrorTypes, where: str) -> tuple[type[BaseException], ...]:

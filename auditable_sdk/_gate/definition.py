@@ -8,7 +8,7 @@ from typing import Any
 from .._tracing import sources
 from .._tracing.instances import Method, class_of
 from .._tracing.resources import Field, Template
-from .._tracing.wrapping import Target, closure_of, same_code
+from .._tracing.wrapping import Args, Kwargs, Target, closure_of, same_code
 from .._values.copy import clone
 from .._values.decode import Classes
 from .action import Callback, Policy, Rewind, State
@@ -53,6 +53,15 @@ class Gate:
         """All that its templates and its cost name."""
         named = [field for each in (*self.reads.values(), *self.writes, self.key) if each for field in each.fields]
         return list(dict.fromkeys([*named, self.cost] if self.cost else named))
+
+    def bind(self, instance: Any, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+        """A call's arguments by parameter name, `self` among them. Raises TypeError if they do not fit."""
+        given = self.target.arguments(instance, args, kwargs, strict=True)
+        if self.method:
+            return {self.method.parameter: self.method.receiver(instance, args, kwargs)} | given
+        if instance is not None and (unnamed := [name for name in self.target.parameters[:1] if name not in given]):
+            return {unnamed[0]: instance} | given  # a function that was put on a class: its `self` is an argument
+        return given
 
     async def read(self, runner: Runner, alias: str, arguments: Mapping[str, Any]) -> Any:
         """The live state of one resource: a copy, since a source may hand out what it goes on to change."""

@@ -68,8 +68,10 @@ class ActionInDoubt(Exception):
 class AlreadyDone(Exception):
     """The call has run before, and the ledger lacks part of its result. Not an ActionRefused, since it happened.
 
-    `result` is what the ledger has, with placeholders for the rest.
+    `result` is what the ledger has, with placeholders for the rest. `doubt` is as for an ActionRefused.
     """
+
+    doubt: ActionInDoubt | None = None
 
     def __init__(
         self, reason: str, *, gate: str | None = None, action_id: str | None = None, result: Any = None

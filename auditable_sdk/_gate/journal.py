@@ -1,51 +1,127 @@
-"""The records that move an action from one status to the next."""
+"""The records that move an action from one status to the next, and the notices that follow them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
-
-from msgspec import Raw
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from auditable_ledger import clock
 from auditable_ledger.errors import LedgerError
 from auditable_ledger.ipc.protocol import StoredAction
-from auditable_ledger.tlog.record import ABSENT, Body, Change, Detail, Entry, Status, Step, Value, encode
+from auditable_ledger.tlog.record import Body, Change, Detail, Edge, Entry, Read, Status, Touch, Value
 
 from .._config import settings
-from .._values.encode import capture, capture_text
-from .action import Notice, State, Verdict
+from .._tracing.span import entry_of
+from .._values.encode import capture_text, describe
+from . import scope
+from .action import Moment, Notice, Verdict
 from .errors import LedgerUnavailable
-from .recorded import Moment
+from .judge import Judgement
+from .outcomes import Outcome
 from .runner import Runner
 
+log = logging.getLogger("auditable")
 
-def captured(state: State, known: list[str]) -> Moment:
-    return {alias: capture(value, known) for alias, value in state.items()}
+L = TypeVar("L", bound=Callable[[Notice], object])
+listeners: dict[str | int, Callable[[Notice], object]] = {}
+
+
+def judged(judgement: Judgement, status: Status) -> Entry:
+    """The action record: an intent, a hold or a block. It binds the data, the model's decision and the call itself."""
+    request, seen, runs = judgement.request, judgement.seen, status == "running"
+    gate, span = request.gate, request.span
+    decision = (span.outer.call and span.outer.call.decision) or seen.decision
+    detail = Detail(
+        error=None if runs else judgement.reason,
+        key=request.key,
+        reason=judgement.reason,
+        cost=request.cost(),
+        writes=request.writes,
+        decision=decision,
+        undoes=request.scope.undoes,
+        within=list(request.scope.enclosing),
+        quarantines=[quarantine.seq for quarantine in seen.quarantines],
+        thread=request.thread,
+        confined=request.is_confined,
+        question=judgement.question,
+        namesakes=[other.id for other in seen.namesakes],
+        shown_digest=judgement.shown_digest,
+        settle=gate.settle,
+        reversible=gate.compensate is not None,
+        instance=request.given.class_name,
+    )
+    for alias, resource in request.reads.items():
+        read = seen.seen.get(resource)
+        age = clock.seconds_between(read.at, judgement.at) if read else None
+        detail.reads[alias] = Read(resource, read.step if read else None, age)
+        grade: Any = "observed" if alias in judgement.before else "declared"
+        detail.touches.append(Touch(span.id, resource, "read", grade, judgement.at))
+        if read:
+            detail.edges.append(Edge(span.id, read.step, resource, read.grade))
+    detail.touches += [Touch(span.id, resource, "read", "observed", judgement.at) for resource in request.others_read]
+    if runs:
+        now = clock.now()
+        detail.touches += [Touch(span.id, resource, "write", "declared", now) for resource in request.writes]
+    change = Change(
+        judgement.action.id,
+        status,
+        judgement.held.rev if judgement.held else 0,
+        holder=span.id,
+        verdict=judgement.verdict,
+        review="open" if status == "pending_review" else None,
+        by=None if status == "pending_review" else judgement.action.approved_by,
+        gate=gate.name,
+        blind=len(judgement.snapshot) < len(request.reads),
+        shadow=gate.shadow,
+        decision=decision.step if decision else None,
+        watch=None if request.scope.undoes else gate.watch,  # a reversal is not itself reversed
+        approval_ttl=gate.approval_ttl,
+        key_digest=request.key_digest,
+        args_digest=request.args_digest,
+        state_digest=judgement.state_digest if status == "pending_review" else None,
+        folded_digest=request.folded[0] if request.folded and request.key_digest else None,
+    )
+    states = {"snapshot": judgement.snapshot, "before": judgement.before} if request.reads else None
+    span.action, span.args = judgement.action.id, judgement.args
+    record = span.entry("running" if runs else "refused", detail, kind="action", change=change, states=states)
+    record.body.at = judgement.at  # so that `Action.at` is the same now and when it is read back
+    return record
+
+
+def ended(judgement: Judgement, outcome: Outcome) -> Entry:
+    """The outcome record. Only the step that recorded the intent may write it."""
+    gate, span, status = judgement.request.gate, judgement.request.span, outcome.status
+    change = Change(judgement.action.id, status, holder=span.id, gate=gate.name, lagging=outcome.lagging)
+    detail = Detail(error=outcome.error, reason=outcome.cause if outcome.result else None)
+    if status == "in_doubt" and gate.reconcile is None and not gate.shadow:
+        change.review, detail.reason = "open", needs_resolving(f"{outcome.cause} and the gate has no reconcile")
+    if outcome.lagging or status == "in_doubt":
+        change.uptime = clock.uptime()
+    states = None if outcome.after is None else {"after": outcome.after}
+    return span.entry(
+        outcome.step_status, detail, outcome.result, kind="outcome", change=change, states=states, ends=True
+    )
+
+
+def never_started(judgement: Judgement, why: str) -> Entry:
+    return ended(judgement, Outcome("failed", "refused", f"it was never started: {why}"))
+
+
+def needs_resolving(why: str) -> str:
+    return f"{why}, so a person must say whether it happened"
 
 
 def entry(
     kind: str,
     run: str,
-    change: Change | None,
+    change: Change,
     detail: Detail,
     *,
-    step: Step | None = None,
-    agent: str | None = None,
-    args: Value | None = None,
     result: Value | None = None,
     moments: Mapping[str, Moment] | None = None,
 ) -> Entry:
-    if args:
-        detail.args_marks = args.marks
-    if result:
-        detail.result_marks = result.marks
-    return Entry(
-        Body(kind, clock.new_id(), clock.now(), run, agent, step, change),
-        detail,
-        args.json if args else ABSENT,
-        result.json if result else ABSENT,
-        Raw(encode(moments)) if moments else ABSENT,
-    )
+    """A record about an action that belongs to no step, such as a person's decision."""
+    return entry_of(Body(kind, clock.new_id(), clock.now(), run, action=change), detail, None, result, moments)
 
 
 def following(stored: StoredAction, status: Status | None = None, **fields: Any) -> Change:
@@ -74,7 +150,7 @@ async def open_review(runner: Runner, stored: StoredAction, reason: str, now: Mo
     """`now` is the live state, for the reviewer."""
     if not stored.in_review:
         change = following(stored, verdict=Verdict.HUMAN_REVIEW, review="open")
-        detail = Detail(reason=capture_text(reason, []))
+        detail = Detail(reason=capture_text(reason))
         await write(runner, entry("review", stored.run, change, detail, moments={"now": now} if now else None))
 
 
@@ -95,4 +171,29 @@ def flush() -> None:
 def person(by: str) -> str:
     if not isinstance(by, str) or not by.strip():
         raise ValueError('a decision needs the name of whoever made it, as in by="finance".')
-    return capture_text(by.strip(), [])
+    return capture_text(by.strip())
+
+
+def on_notice(listener: L) -> L:
+    """Call this function, sync or async, whenever this process opens a review or reverses an action.
+
+    It is called once the record is durable and the leases are free. What it raises is logged and changes nothing.
+    """
+    if not callable(listener):
+        raise TypeError("on_notice goes on a function that takes (notice).")
+    # Defining a module's function again, in a notebook or by a reload, replaces it.
+    name = getattr(listener, "__qualname__", "<")
+    is_global = "<" not in name and "." not in name
+    listeners[f"{listener.__module__}:{name}" if is_global else id(listener)] = listener
+    return listener
+
+
+async def deliver_notices(runner: Runner) -> None:
+    notices, runner.notices = runner.notices, []
+    with scope.entered(None, scope.Scope()):
+        for notice in notices:
+            for listener in list(listeners.values()):
+                try:
+                    await Runner.call(runner, listener, notice)  # even if a cancellation is about to be raised
+                except Exception as error:
+                    log.error("the listener for action %s raised %s", notice.action_id, describe(error))

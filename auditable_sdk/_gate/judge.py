@@ -1,44 +1,57 @@
-"""Judge a call on live state, in the light of any approval or quarantine. Writes nothing."""
+"""Judge a call on live state, in the light of any approval, quarantine or like key. Writes nothing."""
 
-from dataclasses import dataclass, replace
+import dataclasses
+from collections.abc import Iterable
+from datetime import datetime
 
-from msgspec import Raw
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from auditable_ledger import clock
-from auditable_ledger.ipc import protocol
-from auditable_ledger.ipc.protocol import Namesake, StoredAction
+from auditable_ledger.ipc.protocol import Context, Keyed, Namesake, Quarantine, StoredAction
 from auditable_ledger.names import fold
-from auditable_ledger.tlog.record import Value
+from auditable_ledger.tlog.record import Value, decode_detail
 
 from .._config import settings
 from .._tracing.sources import NoSource
-from .._tracing.span import policy_reads
+from .._tracing.tool_calls import policy_reads
+from .._values.decode import restore
 from .._values.diff import describe_changes
 from .._values.digest import fingerprint
-from .._values.encode import describe
-from . import approvals
-from .action import Action, State, Verdict
+from .._values.encode import capture, capture_text, describe
+from .._values.unavailable import guarded
+from . import approvals, scope
+from .action import Action, Moment, State, Verdict, captured, never_read
 from .policy import Answer, Opinion, ask, joined, verdict_for_failure
-from .quarantine import describe_quarantines
 from .recorded import Recorded
-from .request import Attempt
+from .request import Request
 from .runner import Runner
 
 _NEVER_RAN = "pending_review", "rejected"
 
 
-@dataclass
-class Assessment:
-    verdict: Verdict
-    reason: str
+class Judgement(Struct, frozen=True):
+    """A verdict, and all that it rested on."""
+
+    request: Request
+    seen: Context
+    # The call's own earlier action, if it was put to a person.
+    held: StoredAction | None
     action: Action
+    at: str
+    snapshot: Moment
+    before: Moment
+    args: Value
+    verdict: Verdict = Verdict.BLOCK
+    reason: str = ""
     # False if the policy could not be asked, or crashed. `cause` is then the exception, if there was one.
-    judged: bool = True
+    was_judged: bool = False
     cause: Exception | None = None
-    # What the policy asked a person.
+    # What the policy asked a person, and the resources that it read for itself.
     question: str | None = None
-    # The resources that the policy read for itself.
     consulted: tuple[str, ...] = ()
+    # For a hold: digests of what an approval will bind.
+    state_digest: str | None = None
     shown_digest: str | None = None
 
 
@@ -46,126 +59,169 @@ class _CannotRead(Exception):
     pass
 
 
-async def assess(runner: Runner, attempt: Attempt, held: StoredAction | None) -> Assessment:
-    """`held` is this call's own earlier action, if it was put to a person."""
-    approved = held if held and held.status == "approved" else None
-    by = approved.approved_by if approved and clock.now() < (approved.approved_until or "") else None
+async def judge(runner: Runner, request: Request, seen: Context, held: StoredAction | None) -> Judgement:
+    snapshot = {
+        alias: Value(Raw(read.payload.result), decode_detail(read.payload.detail).result_marks)
+        for alias, resource in request.reads.items()
+        if (read := seen.seen.get(resource)) and read.payload and read.payload.result
+    }
     try:
-        live = await _read(runner, attempt)
+        live = await _read(runner, request, snapshot)
     except _CannotRead as error:
         cause = error.__cause__ if isinstance(error.__cause__, Exception) else None
-        return Assessment(Verdict.BLOCK, attempt.text(str(error)), attempt.action({}, by), judged=False, cause=cause)
-    action, lapse = attempt.action(live, by), ""
-    if approved:
-        expired = f"the approval by {approved.approved_by} has expired"
-        if lapse := await _lapse(runner, attempt, Recorded(approved), live) if by else expired:
-            action = replace(action, approved_by=None)
-    opinion, consulted = await _ask(runner, attempt, action)
-    unapproved, also = opinion, consulted
-    if approved and action.approved_by:
-        recorded, bare = Recorded(approved), replace(action, approved_by=None)
-        if opinion.saw_approval:
-            unapproved, also = await _ask(runner, attempt, bare)
-        shown = (
-            Value(Raw(approved.intent.args or "{}"), recorded.detail.args_marks) if approved.intent else attempt.args
-        )
-        if recorded.detail.shown_digest not in (None, await _shown_digest(runner, attempt, shown, also)):
-            lapse = f"a row, or what the policy read for itself, is no longer what {by} approved"
-        elif opinion.answer is Answer.HOLDS and approvals.is_another_question(recorded, unapproved):
-            lapse = f"{by} approved it, but that is not the question that was answered"
-        if lapse:
-            action, opinion = bare, unapproved
-    found = await _weigh(runner, attempt, action, opinion, held)
-    found.reason = attempt.text(joined(found.reason, lapse if found.verdict is Verdict.HUMAN_REVIEW else ""))
-    found.question = attempt.text(opinion.reason) if opinion.answer is Answer.UNDECIDABLE else None
-    found.consulted = (*consulted, *also)
-    if found.verdict is Verdict.HUMAN_REVIEW:
-        attempt.capture_again()  # the policy may have loaded columns, which the reviewer should see
-        found.shown_digest = await _shown_digest(runner, attempt, attempt.args, also)
-    return found
+        return replace(_facts(request, seen, held, snapshot, {}), reason=capture_text(str(error)), cause=cause)
+    facts = _facts(request, seen, held, snapshot, live)
+    with scope.entered(request.frame(), scope.current.get()._replace(judging=facts)):
+        action, opinion, consulted, lapse = await _ask_policy(runner, facts)
+        verdict, reason = await _weigh(runner, facts, action, opinion)
+    is_held = verdict is Verdict.HUMAN_REVIEW
+    found = replace(
+        facts,
+        action=action,
+        verdict=verdict,
+        reason=capture_text(joined(reason, lapse if is_held else "")),
+        was_judged=opinion.answer is not Answer.CRASHED and not opinion.is_blind,
+        cause=opinion.error,
+        question=capture_text(opinion.reason) if opinion.answer is Answer.UNDECIDABLE else None,
+        consulted=tuple(consulted),
+    )
+    if not is_held:
+        return found
+    # The policy may have loaded a row's columns, which the reviewer should see.
+    args = capture(request.given.recorded, arguments=True) if request.args.marks else request.args
+    shown, state = (
+        await _shown_digest(runner, request, args, consulted),
+        approvals.state_digest(request.reads, request.writes, live),
+    )
+    return replace(found, args=args, shown_digest=shown, state_digest=state)
 
 
-async def _ask(runner: Runner, attempt: Attempt, action: Action) -> tuple[Opinion, dict[str, str]]:
+def unjudged(request: Request) -> Action:
+    """The action of a shadow gate whose ledger is silent."""
+    return _facts(request, Context(None, False, {}, None, []), None, {}, {}).action
+
+
+async def _read(runner: Runner, request: Request, snapshot: Moment) -> State:
+    if request.fault:
+        raise _CannotRead(f"{request.fault}.")
+    unread = [resource for alias, resource in request.reads.items() if alias not in snapshot]
+    if request.gate.require_read and unread:
+        raise _CannotRead(f"this run has not read {', '.join(unread)}. Read it first, inside the same run.")
+    live = {}
+    for alias, resource in request.reads.items():
+        try:
+            live[alias] = await request.gate.read(runner, alias, request.arguments)
+        except NoSource as error:
+            raise _CannotRead(f"{error}.") from None
+        except Exception as error:
+            raise _CannotRead(f"the source of {resource} raised {describe(error)}") from error
+    return live
+
+
+def _facts(request: Request, seen: Context, held: StoredAction | None, snapshot: Moment, live: State) -> Judgement:
+    gate, at, action_id = request.gate, clock.now(), held.id if held else request.span.id
+    restored = {alias: restore(value.json, value.marks, gate.classes_of(alias)) for alias, value in snapshot.items()}
+    is_approved = held and held.status == "approved" and at < (held.approved_until or "")
+    action = Action(
+        id=action_id,
+        gate=gate.name,
+        args=request.given.for_callbacks,
+        at=datetime.fromisoformat(at),
+        approved_by=held.approved_by if held and is_approved else None,
+        snapshot=guarded({alias: never_read(resource) for alias, resource in request.reads.items()} | restored),
+        before=live,
+        key=request.key or action_id,
+        instance=request.given.instance,
+    )
+    return Judgement(request, seen, held, action, at, snapshot, captured(live), request.args)
+
+
+async def _ask_policy(runner: Runner, facts: Judgement) -> tuple[Action, Opinion, dict[str, str], str]:
+    """The action as it was judged, the policy's opinion and own reads, and why an approval no longer counts."""
+    request, action, held = facts.request, facts.action, facts.held
+    if not (held and held.status == "approved"):
+        return action, *await _ask(runner, request, action), ""
+    by, approved, bare = held.approved_by, Recorded(held), dataclasses.replace(action, approved_by=None)
+    if lapse := await _lapse(runner, facts, approved) if action.approved_by else f"the approval by {by} has expired":
+        return bare, *await _ask(runner, request, bare), lapse
+    opinion, consulted = await _ask(runner, request, action)
+    unapproved, as_held = await _ask(runner, request, bare) if opinion.saw_approval else (opinion, consulted)
+    shown = approved.args_value or request.args
+    if approved.detail.shown_digest not in (None, await _shown_digest(runner, request, shown, as_held)):
+        return bare, unapproved, as_held, f"a row, or what the policy read for itself, is no longer what {by} approved"
+    if opinion.answer is Answer.HOLDS and approvals.is_another_question(approved, unapproved):
+        return bare, unapproved, as_held, f"{by} approved it, but that is not the question that was answered"
+    return action, opinion, consulted | as_held if opinion.answer is not Answer.UNDECIDABLE else as_held, ""
+
+
+async def _ask(runner: Runner, request: Request, action: Action) -> tuple[Opinion, dict[str, str]]:
     consulted: dict[str, str] = {}
     token = policy_reads.set(consulted)
     try:
-        return await ask(runner, attempt.gate.policy, action.before, action, attempt.known), consulted
+        return await ask(runner, request.gate.policy, action.before, action), consulted
     finally:
         if policy_reads.get() is consulted:  # the collector closes an abandoned coroutine in another context
             policy_reads.reset(token)
 
 
-async def _shown_digest(runner: Runner, attempt: Attempt, args: Value, consulted: dict[str, str]) -> str | None:
-    declared = {*map(fold, (*attempt.reads.values(), *attempt.writes))}
-    others = {resource: digest for resource, digest in consulted.items() if fold(resource) not in declared}
-    digest = approvals.rows_digest(args, attempt.given.compared, others)
-    return digest and await runner.blocking(settings.client().ask, protocol.Keyed(digest), str)
-
-
-async def _read(runner: Runner, attempt: Attempt) -> State:
-    if attempt.unfillable:
-        raise _CannotRead(f"{attempt.unfillable}.")
-    if attempt.gate.require_read and attempt.unread:
-        raise _CannotRead(f"this run has not read {', '.join(attempt.unread)}. Read it first, inside the same run.")
-    live = {}
-    for alias, resource in attempt.reads.items():
-        try:
-            live[alias] = await attempt.gate.read(runner, alias, attempt.arguments)
-        except NoSource as error:
-            raise _CannotRead(f"{error}.") from None
-        except Exception as error:
-            raise _CannotRead(f"the source of {resource} raised {describe(error, attempt.known)}") from error
-    return live
-
-
-async def _lapse(runner: Runner, attempt: Attempt, approved: Recorded, live: State) -> str:
-    """What has changed of all that the approval binds. Empty if nothing has."""
-    by = approved.stored.approved_by
-    if columns := approvals.changed_columns(approved, attempt.given.compared, attempt.known):
+async def _lapse(runner: Runner, facts: Judgement, approved: Recorded) -> str:
+    """What has changed of the arguments and the state that the approval binds. Empty if nothing has."""
+    request, live, by = facts.request, facts.action.before, approved.stored.approved_by
+    if columns := approvals.changed_columns(approved, request.given.compared):
         return f"{columns} is no longer what {by} approved"
     # Older ledgers have a digest of the whole state.
-    for digest in approvals.state_digest(attempt.reads, attempt.writes, live), fingerprint(live):
-        if await runner.blocking(settings.client().ask, protocol.Keyed(digest), str) == approved.stored.state_digest:
+    for digest in approvals.state_digest(request.reads, request.writes, live), fingerprint(live):
+        if await runner.blocking(settings.client().ask, Keyed(digest), str) == approved.stored.state_digest:
             return ""
-    bound = approvals.bound(attempt.reads, attempt.writes)
-    changes = describe_changes(bound, approved.moments["before"], attempt.before)
+    changes = describe_changes(approvals.bound(request.reads, request.writes), approved.moments["before"], facts.before)
     return joined(f"the state is no longer what {by} approved", changes)
 
 
-async def _weigh(
-    runner: Runner, attempt: Attempt, action: Action, opinion: Opinion, held: StoredAction | None
-) -> Assessment:
-    by, reason = action.approved_by, opinion.reason
+async def _shown_digest(runner: Runner, request: Request, args: Value, consulted: dict[str, str]) -> str | None:
+    declared = {*map(fold, (*request.reads.values(), *request.writes))}
+    others = {resource: digest for resource, digest in consulted.items() if fold(resource) not in declared}
+    digest = approvals.rows_digest(args, request.given.compared, others)
+    return digest and await runner.blocking(settings.client().ask, Keyed(digest), str)
+
+
+async def _weigh(runner: Runner, facts: Judgement, action: Action, opinion: Opinion) -> tuple[Verdict, str]:
+    request, by, reason = facts.request, action.approved_by, opinion.reason
     if opinion.answer is Answer.CRASHED or opinion.is_blind:
-        return Assessment(Verdict.BLOCK, reason, action, judged=False, cause=opinion.error)
-    approved = Recorded(held) if held and by else None
-    if concerns := _concerns(attempt, held, approved):
-        return Assessment(
-            Verdict.HUMAN_REVIEW, joined(concerns, "" if opinion.answer is Answer.HOLDS else reason), action
-        )
+        return Verdict.BLOCK, reason
+    approved = Recorded(facts.held) if facts.held and by else None
+    if concerns := _concerns(facts, approved):
+        return Verdict.HUMAN_REVIEW, joined(concerns, "" if opinion.answer is Answer.HOLDS else reason)
     if opinion.answer is Answer.HOLDS:
-        return Assessment(Verdict.ALLOW, reason, action)
+        return Verdict.ALLOW, reason
     if opinion.answer is Answer.FAILS:
-        verdict = await verdict_for_failure(runner, attempt.gate.policy, action, attempt.known)
-        changes = describe_changes(attempt.reads, attempt.snapshot, attempt.before)
-        return Assessment(verdict, joined(reason, changes), action)
+        verdict = await verdict_for_failure(runner, request.gate.policy, action)
+        return verdict, joined(reason, describe_changes(request.reads, facts.snapshot, facts.before))
     if approved is None:
-        return Assessment(Verdict.HUMAN_REVIEW, reason, action)
-    if why := approvals.still_open(approved, opinion, attempt.before):
-        return Assessment(Verdict.HUMAN_REVIEW, joined(reason, f"{by} approved it, but {why}"), action)
-    return Assessment(Verdict.ALLOW, joined(f"approved by {by}", reason), action)
+        return Verdict.HUMAN_REVIEW, reason
+    if why := approvals.still_open(approved, opinion, facts.before):
+        return Verdict.HUMAN_REVIEW, joined(reason, f"{by} approved it, but {why}")
+    return Verdict.ALLOW, joined(f"approved by {by}", reason)
 
 
-def _concerns(attempt: Attempt, held: StoredAction | None, approved: Recorded | None) -> str:
+def _concerns(facts: Judgement, approved: Recorded | None) -> str:
     """Reasons to ask a person whatever the policy says. An approval lifts only those that its review named."""
+    seen, held = facts.seen, facts.held
+    if not (seen.quarantines or seen.namesakes):
+        return ""
     lifted = {*approved.detail.quarantines, *approved.detail.namesakes} if approved else set()
-    quarantines = [found for found in attempt.seen.quarantines if found.seq not in lifted]
     namesakes = [
-        other
-        for other in attempt.seen.namesakes
+        _describe(other, facts.request.key)
+        for other in seen.namesakes
         if other.id not in lifted and not (held and other.seq > held.seq and other.status in _NEVER_RAN)
     ]
-    return joined(describe_quarantines(quarantines), *(_describe(other, attempt.key) for other in namesakes[-3:]))
+    return joined(describe_quarantines(found for found in seen.quarantines if found.seq not in lifted), *namesakes[-3:])
+
+
+def describe_quarantines(quarantines: Iterable[Quarantine]) -> str:
+    return "; ".join(
+        f"{found.resource} was quarantined by {found.by}" + (f" ({found.reason})" if found.reason else "")
+        for found in quarantines
+    )
 
 
 def _describe(other: Namesake, key: str | None) -> str:

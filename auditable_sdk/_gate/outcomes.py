@@ -1,107 +1,31 @@
-"""What a returned value says of the effect. A return is not always a success. Touches no ledger.
-
-Whether a source shows an action's effect yet, going by what the gate's `rewind` would take out. Writes nothing.
-"""
+"""What a function's result or exception says of its effect. A return is not always a success. Writes nothing."""
 
 import concurrent.futures
 import contextlib
 import dataclasses
 import inspect
 import re
-import time
 import types
-from collections.abc import Collection, Iterable, Mapping, Sized
-from datetime import UTC, datetime
+from collections.abc import Iterable, Mapping, Sized
+from contextvars import ContextVar
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
+from msgspec import Struct
 
-from auditable_ledger.names import fold
-from auditable_ledger.tlog.record import Status
+from auditable_ledger.tlog.record import Status, Value
 
+from .._tracing.span import status_after, steering_status
 from .._values import kinds
-from .._values.copy import clone
-from .._values.diff import as_number, differences, plain, same, value_at
-from .._values.digest import fingerprint
 from .._values.encode import capture, describe
-from .._values.unavailable import Unavailable, noting_uses
-from .action import Action, Rewind, State, copy_of
+from . import lag, scope
+from .action import Moment, captured
 from .definition import Gate
-from .recorded import Moment
+from .errors import ActionRefused, AlreadyDone
+from .judge import Judgement
+from .request import Request
 from .runner import Runner
-
-_RECENT = 600  # seconds
-
-
-def written(reads: Mapping[str, str], writes: Collection[str]) -> list[str]:
-    """The aliases that should show the effect."""
-    names = set(map(fold, writes))
-    return [alias for alias, resource in reads.items() if fold(resource) in names]
-
-
-async def is_shown(
-    runner: Runner, rewind: Rewind, action: Action, aliases: list[str], before: Moment, *, whole: bool
-) -> bool:
-    """`action.after` is the state to look at. `whole` says that `action.before` was read, and not restored."""
-    state = action.after
-    without = await _rewound(runner, rewind, action, state)
-    for alias in aliases:
-        was, now = plain(before[alias]), _plain(state[alias])
-        moved = list(differences(now, _plain(without[alias]))) if without else []
-        if effect := [
-            (path, value, undone) for path, value, undone in moved if not (_is_now(value) and _is_now(undone))
-        ]:
-            shown = all(_has_moved(value_at(was, path), value, undone) for path, value, undone in effect)
-        elif moved:  # only a timestamp, which a source that lags may move too
-            shown = False
-        elif without is None or _digest(without[alias]) != _digest(state[alias]):
-            # All that can be told is whether it has changed.
-            shown = _digest(state[alias]) != _digest(action.before[alias]) if whole else any(differences(was, now))
-        else:  # nothing to take out: it lags, unless the rewind has no business with this resource
-            unread = Unavailable(alias)
-            shown = (await _rewound(runner, rewind, action, state | {alias: unread}) or {}).get(alias) is unread
-        if not shown:
-            return False
-    return True
-
-
-def _has_moved(was: Any, now: Any, undone: Any) -> bool:
-    """A number must be nearer to where the effect would take it than to where it was, since others move it too."""
-    before, after, without = map(as_number, (was, now, undone))
-    if same(was, undone) or before is None or after is None or without is None or after == without:
-        return not same(was, now)
-    return (after - before) / (after - without) * 2 > 1
-
-
-def _is_now(value: Any) -> bool:
-    """Whether it could be the time at which a state was read."""
-    with contextlib.suppress(ValueError, OverflowError, OSError):
-        moment = datetime.fromisoformat(value) if type(value) is str else value
-        if isinstance(moment, datetime):
-            stamps = [moment.timestamp(), moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()]
-        else:
-            stamps = [value / scale for scale in (1, 1000, 10**9)] if type(value) in (int, float) else []
-        return any(abs(stamp - time.time()) < _RECENT for stamp in stamps)
-    return False
-
-
-async def _rewound(runner: Runner, rewind: Rewind, action: Action, state: State) -> State | None:
-    with noting_uses() as needed, contextlib.suppress(Exception):
-        given = copy_of(dataclasses.replace(action, after=state))
-        result = await runner.call(rewind, clone(state, everything=True), given)
-        if not needed and isinstance(result, dict) and result.keys() >= state.keys():
-            return dict(dict.items(result))
-    return None
-
-
-def _plain(value: Any) -> Any:
-    return plain(capture(value, []))
-
-
-def _digest(value: Any) -> str:
-    return fingerprint(value, contents=True)
-
 
 _SILENT = frozenset([type(None), int, float])
 _LAZY = concurrent.futures.Future, types.GeneratorType, types.AsyncGeneratorType, map, filter
@@ -112,21 +36,94 @@ _FIELD_NAMES = *_ERROR_NAMES, "isError", "ok", "success", "status", "status_code
 _ABSENT: Any = object()
 
 
-async def outcome_of(runner: Runner, gate: Gate, result: Any, known: list[str]) -> tuple[Status, str]:
+_PAUSED = (
+    "it paused after it may have acted. Give clean_errors=GraphInterrupt if nothing before the pause has an effect"
+)
+
+
+class Outcome(Struct, frozen=True):
+    status: Status
+    step_status: str
+    error: str | None = None
+    # What the function did that leaves the action short of `committed`.
+    cause: str | None = None
+    result: Value | None = None
+    after: Moment | None = None
+    # The source does not show the effect yet.
+    lagging: bool = False
+    # A cancellation, or the like, that came after the function had returned.
+    interruption: BaseException | None = None
+
+
+class Host(Protocol):
+    """What a protocol knows of the outcomes of the gates that run inside one of its requests."""
+
+    def outcome_of(self, request: Request, action_id: str, result: Any) -> tuple[Status, str] | None:
+        """None leaves it to the gate."""
+
+    def is_clean(self, error: BaseException) -> bool: ...
+
+
+host: ContextVar[Host | None] = ContextVar("auditable_gate_host", default=None)
+
+
+def of_error(gate: Gate, error: BaseException) -> Outcome:
+    """Only an error that is said to prove that nothing happened frees the key."""
+    told = host.get()
+    is_clean = isinstance(error, gate.clean_errors) or bool(told and told.is_clean(error))
+    if isinstance(error, ActionRefused | AlreadyDone) and error.doubt:  # it came out through a gate that may have acted
+        is_clean = False
+    text: str | None = describe(error)
+    if steering_status(error) == "paused":
+        text = None if is_clean else _PAUSED
+    return Outcome("failed" if is_clean else "in_doubt", status_after(error), text, f"it raised {type(error).__name__}")
+
+
+async def of_result(runner: Runner, judgement: Judgement, result: Any) -> Outcome:
+    request, gate, value, told = judgement.request, judgement.request.gate, capture(result), host.get()
+    try:
+        status, why = (told and told.outcome_of(request, judgement.action.id, result)) or await _status(
+            runner, gate, result
+        )
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        why = "it was interrupted before succeeded had judged its result"
+        return Outcome("in_doubt", "error", why, why, value, interruption=error)
+    if status != "committed":
+        return Outcome(status, "error", why, why, value)
+    written = lag.written(request.reads, request.writes) if gate.rewind and not gate.shadow else []
+    after, lagging, interruption = None, bool(written) and request.cost() != 0, None
+    try:
+        if request.reads:
+            state = await gate.read_all(runner, request.arguments)
+            after = captured(state)
+            if lagging and gate.rewind:
+                done = dataclasses.replace(judgement.action, result=result, after=state)
+                with scope.only_looking(request.span.secrets):
+                    lagging = not await lag.is_shown(runner, gate.rewind, done, written, judgement.before, whole=True)
+    except GeneratorExit:
+        raise
+    except BaseException as error:  # the effect is real whatever becomes of this reading
+        interruption = None if isinstance(error, Exception) else error
+    return Outcome("committed", "ok", result=value, after=after, lagging=lagging, interruption=interruption)
+
+
+async def _status(runner: Runner, gate: Gate, result: Any) -> tuple[Status, str]:
     """`committed`, or else `failed` or `in_doubt` with the reason."""
     if _is_unfinished(result):
-        return "in_doubt", f"it returned a {type(result).__name__}, whose work may go on. Wait for it in the function"
+        return "in_doubt", f"it returned a {type(result).__name__}, whose work may go on (wait for it in the function)"
     if gate.succeeded is None:
         if look := looks_like_an_error(result):
-            return "in_doubt", f"it returned {look}, which looks like an error. Give the gate succeeded= to decide"
+            return "in_doubt", f"it returned {look}, which looks like an error (succeeded= would decide)"
         return "committed", ""
     try:
         answer = await runner.call(gate.succeeded, result)
         if answer is None:
-            return "in_doubt", "succeeded returned None for its result. It must return True or False"
+            return "in_doubt", "succeeded returned None for its result (it must return True or False)"
         return ("committed", "") if answer else ("failed", "succeeded was false for its result")
     except Exception as error:
-        return "in_doubt", f"succeeded raised {describe(error, known)}"
+        return "in_doubt", f"succeeded raised {describe(error)}"
 
 
 def looks_like_an_error(value: Any) -> str | None:

@@ -1,12 +1,12 @@
 """Ask a policy, and turn its answers into a verdict. Touches no ledger."""
 
 import enum
-from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from .._context import secrets_here
 from .._values.copy import clone
 from .._values.encode import capture_text, describe
 from .._values.unavailable import Guarded, Unavailable, guarded, noting_uses
@@ -67,13 +67,7 @@ class _Approved(Action):
         return repr(copy_of(self))
 
 
-@dataclass(frozen=True)
-class Judgement:
-    verdict: Verdict
-    reason: str
-
-
-async def ask(runner: Runner, policy: Policy, state: State, action: Action, known: list[str]) -> Opinion:
+async def ask(runner: Runner, policy: Policy, state: State, action: Action) -> Opinion:
     given = copy_of(action, _Approved if action.approved_by else Action)
     looks: list[bool] = []
     state = clone(state, everything=True)
@@ -85,7 +79,7 @@ async def ask(runner: Runner, policy: Policy, state: State, action: Action, know
         except ReplayUndecidable as error:
             opinion = Opinion(Answer.UNDECIDABLE, str(error) or "the policy asked for a person")
         except Exception as error:
-            opinion = Opinion(Answer.CRASHED, f"the policy raised {describe(error, known)}", error)
+            opinion = Opinion(Answer.CRASHED, f"the policy raised {describe(error)}", error)
     if isinstance(state, _Watched):
         opinion = replace(opinion, saw_approval=bool(looks), saw=frozenset(state.asked_for))
     if blind := [why for why in needed if why.endswith(NEVER_READ)]:
@@ -93,7 +87,7 @@ async def ask(runner: Runner, policy: Policy, state: State, action: Action, know
         return Opinion(Answer.UNDECIDABLE, reason, lacks_a_value=True, is_blind=True)
     if needed:
         return Opinion(Answer.UNDECIDABLE, f"the policy needs a value, but {needed[0]}", lacks_a_value=True)
-    return replace(opinion, reason=capture_text(opinion.reason, known)) if known else opinion
+    return replace(opinion, reason=capture_text(opinion.reason)) if secrets_here() else opinion
 
 
 def _opinion(returned: object) -> Opinion:
@@ -107,10 +101,10 @@ def _opinion(returned: object) -> Opinion:
     return Opinion(Answer.CRASHED, f'the policy returned {found}. It must return (bool, str), as in (True, "ok")')
 
 
-async def verdict_for_failure(runner: Runner, policy: Policy, action: Action, known: list[str]) -> Verdict:
+async def verdict_for_failure(runner: Runner, policy: Policy, action: Action) -> Verdict:
     """The policy fails on live state. Was the action right on what the agent saw, or never right?"""
     seen = {alias: value for alias, value in dict.items(action.snapshot) if not _was_never_read(value)}
-    then = await ask(runner, policy, guarded(dict(dict.items(action.before)) | seen), action, known)
+    then = await ask(runner, policy, guarded(dict(dict.items(action.before)) | seen), action)
     return Verdict.ROLLBACK if then.answer is Answer.HOLDS else Verdict.BLOCK
 
 

@@ -1,6 +1,6 @@
-"""An action keeps the resources that it writes until the world can show its effect. This is how they are freed.
+"""Find out what became of an earlier action: one in doubt, or one that its source does not show yet.
 
-Find out whether an action in doubt happened. Nothing here guesses.
+Such an action keeps the resources that it writes, until this settles it or its `settle` has passed.
 """
 
 import contextlib
@@ -14,11 +14,11 @@ from auditable_ledger.tlog.record import Change, Detail, Status
 
 from .._values.encode import capture, describe
 from .._values.unavailable import noting_uses
-from . import journal, outcomes, scope
-from .action import Verdict, copy_of
+from . import journal, lag, scope
+from .action import Moment, Verdict, captured, copy_of
 from .definition import Gate
 from .outcomes import is_empty_collection, listed, unclear_finding
-from .recorded import Moment, Recorded
+from .recorded import Recorded
 from .request import Arguments
 from .runner import Runner
 
@@ -41,16 +41,19 @@ def _settle(recorded: Recorded) -> float:
     return _DEFAULT_SETTLE if recorded.detail.settle is None else recorded.detail.settle
 
 
+def _elapsed(stored: StoredAction) -> float | None:
+    """Since it took its status, by the time of day or a monotonic clock, whichever is slower. None with no reading."""
+    ((boot, now),) = clock.uptime().items()
+    if (then := stored.uptimes.get(boot)) is None:
+        return None
+    return min(clock.seconds_between(stored.changed_at, clock.now()), (now - then if now >= then else now) / 1e6)
+
+
 async def settle_left(runner: Runner, recorded: Recorded) -> float:
-    """How much of `settle` is still to pass, by the time of day or by a monotonic clock, whichever is slower."""
     stored, settle, uptime = recorded.stored, _settle(recorded), clock.uptime()
-    if not settle:
-        return 0
-    passed = clock.seconds_between(stored.changed_at, clock.now())
-    ((boot, now),) = uptime.items()
-    if (then := stored.uptimes.get(boot)) is not None:
-        return settle - min(passed, (now - then if now >= then else now) / 1e6)
-    if passed > settle + _MOST_SKEW:
+    if (elapsed := _elapsed(stored)) is not None:
+        return settle - elapsed
+    if not settle or clock.seconds_between(stored.changed_at, clock.now()) > settle + _MOST_SKEW:
         return 0
     # It began on another host, or before a restart, so this clock must count from now.
     change = journal.following(stored, uptime=uptime)
@@ -59,9 +62,7 @@ async def settle_left(runner: Runner, recorded: Recorded) -> float:
     return settle
 
 
-async def ask_reconcile(
-    runner: Runner, gate: Gate, recorded: Recorded, known: list[str], given: Arguments | None = None
-) -> Finding:
+async def ask_reconcile(runner: Runner, gate: Gate, recorded: Recorded, given: Arguments | None = None) -> Finding:
     """What the gate's `reconcile` says now. Nothing is recorded.
 
     A repeated call passes its own arguments: they are the same, and nothing in them is redacted.
@@ -78,13 +79,11 @@ async def ask_reconcile(
             else:
                 found = Finding("committed", "reconcile found that it happened", result)
         except Exception as error:
-            found = Finding("in_doubt", f"reconcile failed with {describe(error, known)}", error=error)
+            found = Finding("in_doubt", f"reconcile failed with {describe(error)}", error=error)
     return Finding("in_doubt", f"reconcile needs a value, but {needed[0]}", needs_a_person=True) if needed else found
 
 
-async def reconcile(
-    runner: Runner, gate: Gate, recorded: Recorded, known: list[str], given: Arguments | None = None
-) -> Finding:
+async def reconcile(runner: Runner, gate: Gate, recorded: Recorded, given: Arguments | None = None) -> Finding:
     """Ask the gate's `reconcile`, and record what it settles."""
     stored = recorded.stored
     if gate.reconcile is None and gate.shadow:
@@ -94,7 +93,7 @@ async def reconcile(
 
     # Measured before asking: a "no" given before the request could have landed proves nothing.
     wait = await settle_left(runner, recorded)
-    found = await ask_reconcile(runner, gate, recorded, known, given)
+    found = await ask_reconcile(runner, gate, recorded, given)
     if found.needs_a_person:
         return await _ask_a_person(runner, recorded, found.reason)
     if found.status == "in_doubt":
@@ -105,10 +104,22 @@ async def reconcile(
     faults.point("reconcile.before_outcome")
     change, parts = journal.following(stored, found.status, verdict=settled_verdict(recorded)), dict[str, Any]()
     if found.status == "committed":
-        parts["result"] = capture(found.result, known)
-        parts["moments"] = await late_reading(runner, recorded, change, found.result, known, given)
+        parts["result"] = capture(found.result)
+        parts["moments"] = await late_reading(runner, recorded, change, found.result, given)
     await journal.write(runner, journal.entry("outcome", stored.run, change, Detail(reason=found.reason), **parts))
     return found
+
+
+async def result_of(runner: Runner, gate: Gate, recorded: Recorded, given: Arguments) -> tuple[Any, str | None]:
+    """A committed action's result. If it cannot be had whole: what there is of it, and what is lacking."""
+    result, lacking = recorded.whole_result()
+    if (
+        lacking
+        and gate.reconcile
+        and (found := await ask_reconcile(runner, gate, recorded, given)).status == "committed"
+    ):
+        return found.result, None
+    return recorded.result(strict=False) if lacking else result, lacking
 
 
 def settled_verdict(recorded: Recorded) -> Verdict | None:
@@ -117,7 +128,7 @@ def settled_verdict(recorded: Recorded) -> Verdict | None:
 
 
 async def late_reading(
-    runner: Runner, recorded: Recorded, change: Change, result: Any, known: list[str], given: Arguments | None = None
+    runner: Runner, recorded: Recorded, change: Change, result: Any, given: Arguments | None = None
 ) -> dict[str, Moment]:
     """The state after an effect that is only now known of. `late` says that the world may have moved since.
 
@@ -126,36 +137,34 @@ async def late_reading(
     gate, moments = recorded.gate, dict[str, Moment]()
     if gate is None:
         return moments
-    is_recent = clock.seconds_between(recorded.stored.changed_at, clock.now()) < 2 * gate.settle
-    written = outcomes.written(recorded.reads, recorded.writes) if gate.rewind and recorded.detail.cost != 0 else []
+    is_recent = (_elapsed(recorded.stored) or 0) < 2 * gate.settle
+    written = lag.written(recorded.reads, recorded.writes) if gate.rewind and recorded.detail.cost != 0 else []
     change.lagging = is_recent and bool(written)
     with contextlib.suppress(Exception):
         after = await gate.read_all(runner, given.for_templates if given else recorded.for_templates)
-        moments = {"after": journal.captured(after, known), "late": {}}
+        moments = {"after": captured(after), "late": {}}
         if change.lagging and gate.rewind:
             action = recorded.action_given(given.for_callbacks, given.instance) if given else recorded.action
             action, before = dataclasses.replace(action, result=result, after=after), recorded.moments["before"]
-            change.lagging = not await outcomes.is_shown(runner, gate.rewind, action, written, before, whole=False)
+            change.lagging = not await lag.is_shown(runner, gate.rewind, action, written, before, whole=False)
     change.uptime = clock.uptime() if change.lagging else {}
     return moments
 
 
 async def _ask_a_person(runner: Runner, recorded: Recorded, why: str) -> Finding:
-    reason = needs_resolving(why)
+    reason = journal.needs_resolving(why)
     await journal.open_review(runner, recorded.stored, reason)
     return Finding("in_doubt", reason)
-
-
-def needs_resolving(why: str) -> str:
-    return f"{why}, so a person must say whether it happened"
 
 
 class InTheWay(Exception):
     """Another action keeps one of the call's resources."""
 
     def __init__(self, stored: StoredAction) -> None:
+        error = stored.reason if stored.reason and stored.reason.startswith("it returned") else None
+        why = f" ({error})" if error else ""
         state = {
-            "in_doubt": "is in doubt, and may still land. Resolve it, or retry later",
+            "in_doubt": f"is in doubt, and may still land{why}. Resolve it, or retry later",
             "committed": "has happened, but its source does not show that yet. Retry later",
         }.get(stored.status, f"is {stored.status}. Retry later")
         resources = ", ".join(Recorded(stored).writes)
@@ -176,7 +185,7 @@ async def _moved_on(runner: Runner, recorded: Recorded) -> bool:
     gate, stored = recorded.gate, recorded.stored
     is_over = await settle_left(runner, recorded) <= 0
     if stored.status == "in_doubt":
-        if gate and gate.reconcile and (await reconcile(runner, gate, recorded, [])).status != "in_doubt":
+        if gate and gate.reconcile and (await reconcile(runner, gate, recorded)).status != "in_doubt":
             return True
     elif not is_over and await _confirmed(runner, recorded):
         return True
@@ -191,12 +200,12 @@ async def _confirmed(runner: Runner, recorded: Recorded) -> bool:
         return False
     try:
         action = dataclasses.replace(recorded.action, after=await gate.read_all(runner, recorded.for_templates))
-        aliases = outcomes.written(recorded.reads, recorded.writes)
-        if not await outcomes.is_shown(runner, gate.rewind, action, aliases, recorded.moments["before"], whole=False):
+        aliases = lag.written(recorded.reads, recorded.writes)
+        if not await lag.is_shown(runner, gate.rewind, action, aliases, recorded.moments["before"], whole=False):
             return False
     except Exception:  # its source is down, or the gate has changed
         return False
-    moments = {"after": journal.captured(action.after, []), "late": {}}
+    moments = {"after": captured(action.after), "late": {}}
     change, result = journal.following(stored, confirmed=True), recorded.result_value
     await journal.write(runner, journal.entry("settled", stored.run, change, Detail(), result=result, moments=moments))
     return True

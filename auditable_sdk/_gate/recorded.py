@@ -17,10 +17,8 @@ from .._values.decode import Classes, restore
 from .._values.encode import unrecordable
 from .._values.unavailable import Guarded, Unavailable, ValueUnavailable, guarded
 from . import definition
-from .action import Action, State, never_read
+from .action import Action, Moment, State, never_read
 from .runner import Runner
-
-Moment = dict[str, Value]
 
 ERASED = "[erased]"
 WAS_ERASED = "its arguments and states were erased"
@@ -94,6 +92,11 @@ class Recorded:
         if outcome is None or outcome.result is None:
             return None
         return restore(outcome.result, _detail(outcome).result_marks, self._classes, strict=strict)
+
+    @property
+    def args_value(self) -> Value | None:
+        intent = self.stored.intent
+        return Value(Raw(intent.args), self.detail.args_marks) if intent and intent.args else None
 
     @property
     def result_value(self) -> Value | None:

@@ -14,7 +14,7 @@ from auditable_ledger.names import fold
 
 from .. import _context
 from .._config import settings
-from .._context import Frame
+from .._context import Frame, Secrets
 from .action import Action, copy_of
 from .runner import Runner
 
@@ -27,7 +27,7 @@ class Scope(NamedTuple):
     action: Action | None = None
     enclosing: tuple[str, ...] = ()  # ids of the actions whose functions are running
     undoes: str | None = None  # the action being compensated
-    judging: Any = None  # the Attempt whose policy may be running, for the span auditors
+    judging: Any = None  # the Judgement so far, while a policy runs, for the span auditors
 
 
 _OUTSIDE = Scope()
@@ -70,9 +70,9 @@ class Held(entered):
         super().__exit__()
 
 
-def only_looking() -> entered:
+def only_looking(secrets: Secrets | None = None) -> entered:
     """Tools called in this block are not recorded."""
-    return entered(Frame("", scope=None, silent=True), current.get())
+    return entered(Frame("", scope=None, secrets=secrets, silent=True), current.get())
 
 
 class Leased(Exception):

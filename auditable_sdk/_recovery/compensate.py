@@ -3,23 +3,23 @@
 import contextlib
 from typing import NamedTuple
 
-from auditable_ledger import clock, faults
+from auditable_ledger import faults
 from auditable_ledger.errors import Conflict
 from auditable_ledger.ipc.leases import alive
-from auditable_ledger.tlog.record import Change, Detail, Edge, Entry, Status, Step, Touch
+from auditable_ledger.tlog.record import Change, Detail, Entry, Status
 
 from .._context import Frame
 from .._gate import journal, scope
-from .._gate.action import Notice, copy_of
+from .._gate.action import Moment, Notice, captured, copy_of
 from .._gate.outcomes import looks_like_an_error
-from .._gate.recorded import Moment, Recorded
+from .._gate.recorded import Recorded
 from .._gate.runner import Runner
-from .._tracing.span import status_after
+from .._tracing.span import Span, status_after
 from .._values.diff import describe_changes
-from .._values.encode import capture, capture_text, describe
+from .._values.encode import capture_text, describe
 from .._values.unavailable import noting_uses
 from .plan import Ruling, not_yet_shown
-from .rewind import Live, Obstacle, gate_of, rewound
+from .rewind import Live, Obstacle, gate_of
 
 
 class Reversal(NamedTuple):
@@ -31,28 +31,27 @@ class Reversal(NamedTuple):
 
 async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
     """The caller holds the leases on the action's resources."""
-    recorded, step_id = ruling.recorded, clock.new_id()
+    recorded = ruling.recorded
     moments: dict[str, Moment] = {}
     with contextlib.suppress(Obstacle):  # a person's rejection is carried out even while the source is down
         state = await live.state(recorded)
-        expected = await rewound(runner, recorded, state, live.secrets(recorded))
-        moments = {"before": journal.captured(state, []), "expected": journal.captured(expected, [])}
+        expected = await live.rewound(recorded, state)
+        moments = {"before": captured(state), "expected": captured(expected)}
 
-    with await scope.acquire(runner, [alive(step_id)], 0):
-        await _record_intent(runner, ruling, step_id, moments)
+    callback = gate_of(recorded).compensate
+    assert callback is not None
+    around = Frame(recorded.stored.run, scope=None, secrets=live.secrets(recorded))
+    span = Span("compensation", getattr(callback, "__name__", "compensate"), around)
+    with await scope.acquire(runner, [alive(span.id)], 0):
+        await _record_intent(runner, ruling, span, moments)
         faults.point("compensate.after_intent")
         inside = scope.Scope(scope.current.get().holder, undoes=recorded.id)
         failure: BaseException | None = None
-        known, look = live.secrets(recorded), None
+        look = None
         try:
-            with (
-                scope.entered(Frame(recorded.stored.run, step=step_id, scope=None), inside),
-                noting_uses() as needed,
-            ):
-                callback = gate_of(recorded).compensate
-                assert callback is not None
+            with scope.entered(span.inner(), inside), noting_uses() as needed:
                 returned = await runner.call(callback, copy_of(recorded.action))
-                result, look = capture(returned, known), looks_like_an_error(returned)
+                result, look = span.capture(returned), looks_like_an_error(returned)
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -63,67 +62,58 @@ async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
         if failure or needed or look:
             cause = f"compensate needs a value, but {needed[0]}" if needed else None
             cause = cause or (look and f"compensate returned {look}, which looks like an error")
-            cause = cause or f"compensate raised {describe(failure or Exception(), known)}"
+            cause = cause or f"compensate raised {describe(failure or Exception(), span.secrets.gathered())}"
             # The mark keeps sweeps from trying it again by themselves.
             lacked: dict[str, Moment] | None = moments | {"lacked": {}} if needed else None
-            await journal.write_outcome(runner, _failure(recorded, step_id, cause, failure, lacked))
+            await journal.write_outcome(runner, _failure(recorded, span, cause, failure, lacked))
             if failure and not isinstance(failure, Exception):
                 raise failure
             return Reversal("compensation_failed", cause, as_planned=False)
 
         after: Moment = {}
         try:
-            after = journal.captured(await live.readable_part(recorded), [])
+            after = captured(await live.readable_part(recorded))
         finally:
             awaited = not_yet_shown(moments, after)
             faults.point("compensate.before_outcome")
-            outcome = journal.entry(
-                "compensation",
-                recorded.stored.run,
-                Change(recorded.id, "compensated", holder=step_id, confirmed=not awaited),
-                Detail(),
-                step=Step(step_id, "ok"),
-                result=result,
-                moments={"after": after} | awaited,
-            )
+            change, states = Change(recorded.id, "compensated", holder=span.id, confirmed=not awaited), {"after": after}
+            outcome = span.entry("ok", Detail(), result, kind="compensation", change=change, states=states | awaited)
             await journal.write_outcome(runner, outcome)
-            reason = capture_text(ruling.reason, [])
+            reason = capture_text(ruling.reason)
             runner.notices.append(Notice("reversal", recorded.id, recorded.stored.gate, "compensated", reason))
         faults.point("compensate.after_outcome")
     foretold = bool(moments) and not awaited and not describe_changes(recorded.reads, moments["expected"], after)
     return Reversal("compensated", None, foretold)
 
 
-async def _record_intent(runner: Runner, ruling: Ruling, step_id: str, moments: dict[str, Moment]) -> None:
-    recorded, stored, now = ruling.recorded, ruling.recorded.stored, clock.now()
-    touches = [Touch(step_id, resource, "read", "observed", now) for resource in recorded.reads.values()]
-    touches += [Touch(step_id, resource, "write", "declared", clock.now()) for resource in recorded.writes]
-    name = getattr(gate_of(recorded).compensate, "__name__", "compensate")
-    intent = journal.entry(
-        "compensation",
-        stored.run,
-        journal.following(stored, "compensating", holder=step_id, verdict=ruling.verdict),
-        Detail(touches, [Edge(step_id, stored.step, None, "observed")], reason=capture_text(ruling.reason, [])),
-        step=Step(step_id, "running", name, now, kind="compensation", action=stored.id),
-        moments=moments,
-    )
+async def _record_intent(runner: Runner, ruling: Ruling, span: Span, moments: dict[str, Moment]) -> None:
+    recorded, stored = ruling.recorded, ruling.recorded.stored
+    span.action = stored.id
+    span.depends_on(stored.step)
+    for resource in recorded.reads.values():
+        span.touch(resource, "read", "observed")
+    for resource in recorded.writes:
+        span.touch(resource, "write", "declared")
+    change, detail = journal.following(stored, "compensating", holder=span.id, verdict=ruling.verdict), span.detail()
+    detail.reason = capture_text(ruling.reason)
+    intent = span.entry("running", detail, kind="compensation", change=change, states=moments)
     runner.raise_if_cancelled()
     faults.point("compensate.before_intent")
     await journal.write(runner, intent)
+    span.announced = True
 
 
 def _failure(
-    recorded: Recorded, step_id: str, cause: str, error: BaseException | None, moments: dict[str, Moment] | None
+    recorded: Recorded, span: Span, cause: str, error: BaseException | None, moments: dict[str, Moment] | None
 ) -> Entry:
-    change = Change(recorded.id, "compensation_failed", holder=step_id, review="open", gate=recorded.stored.gate)
+    change = Change(recorded.id, "compensation_failed", holder=span.id, review="open", gate=recorded.stored.gate)
     detail = Detail(error=cause, reason=f"{cause}, so a person must say whether the reversal happened")
-    step = Step(step_id, status_after(error or Exception()))
-    return journal.entry("compensation", recorded.stored.run, change, detail, step=step, moments=moments)
+    return span.entry(status_after(error or Exception()), detail, kind="compensation", change=change, states=moments)
 
 
 async def confirm(runner: Runner, live: Live, recorded: Recorded) -> None:
     """Record it if a source has caught up with an earlier compensation."""
-    moments, now = recorded.compensation_moments, journal.captured(await live.readable_part(recorded), [])
+    moments, now = recorded.compensation_moments, captured(await live.readable_part(recorded))
     awaited = not_yet_shown(moments, now)
     if len(awaited.get("before", {})) < len(moments["before"]):
         change, stored = journal.following(recorded.stored, confirmed=not awaited), recorded.stored

@@ -1,8 +1,4 @@
-"""Reasons to ask a person rather than reverse a condemned action.
-
-Sort watched actions into groups that share resources, and load a group with all that bears on it.
-
-Decide which committed actions no longer stand. Acts on nothing.
+"""Decide which committed actions no longer stand, and whether it is safe to reverse them. Acts on nothing.
 
 Going oldest first, an action is condemned only if it fails twice. First on live
 state rewound past itself and those just condemned: could it be made today? Then on
@@ -20,13 +16,13 @@ from auditable_ledger.ipc.protocol import Summary
 from auditable_ledger.tlog.record import Value
 
 from .._config import settings
-from .._gate import approvals, definition, journal, scope
-from .._gate.action import Policy, State, Verdict
-from .._gate.policy import Answer, Opinion, ask, joined, verdict_for_failure
-from .._gate.recorded import Moment, Recorded, load
+from .._gate import approvals, definition, scope
+from .._gate.action import Moment, Policy, State, Verdict, captured
+from .._gate.policy import Answer, Opinion, joined, verdict_for_failure
+from .._gate.recorded import Recorded, load
 from .._gate.runner import Runner
 from .._values.diff import MISSING, describe_changes, differences, plain, value_at
-from .rewind import Live, NeedsPerson, NotYet, Obstacle, Outage, World, gate_of, rewound
+from .rewind import Live, NeedsPerson, NotYet, Obstacle, Outage, World, gate_of
 
 
 @dataclass
@@ -133,7 +129,7 @@ class Planner:
         gate_of(recorded)
         if recorded.stored.rejected:
             return Ruling(recorded, Verdict.ROLLBACK, "a person rejected it")
-        today, state = await self._test(recorded, World(self.runner, self.live))
+        today, state = await self._test(recorded, World(self.live))
         if today.answer is Answer.HOLDS:
             return Ruling(recorded, Verdict.ALLOW, today.reason)
         if recorded.stored.entangled:
@@ -144,8 +140,8 @@ class Planner:
         for opinion in today, in_turn:
             if opinion.answer is Answer.UNDECIDABLE:
                 raise NeedsPerson(opinion.reason)
-        verdict = await verdict_for_failure(self.runner, self.policy(recorded), recorded.action, [])
-        changes = describe_changes(recorded.reads, recorded.judged_on, journal.captured(state, []))
+        verdict = await verdict_for_failure(self.runner, self.policy(recorded), recorded.action)
+        changes = describe_changes(recorded.reads, recorded.judged_on, captured(state))
         own_effect = changes and gate_of(recorded).rewind
         return Ruling(
             recorded,
@@ -160,11 +156,11 @@ class Planner:
             if other.stored.seq < recorded.stored.seq and (is_shadow(recorded) or not is_shadow(other)):
                 await world.take_out(other)
         state = await world.state(recorded)
-        opinion = await ask(self.runner, self.policy(recorded), state, recorded.action, self.live.secrets(recorded))
+        opinion = await self.live.ask(self.policy(recorded), state, recorded)
         if opinion.answer is Answer.CRASHED:
             raise Outage(opinion.reason)
         if opinion.answer is Answer.UNDECIDABLE and (by := recorded.stored.approved_by):
-            now, bound = journal.captured(state, []), approvals.bound(recorded.reads, recorded.writes)
+            now, bound = captured(state), approvals.bound(recorded.reads, recorded.writes)
             moved = describe_changes(bound, recorded.moments["before"], now)
             if not (moved or approvals.still_open(recorded, opinion, now)):
                 opinion = Opinion(Answer.HOLDS, f"the state is still what {by} approved")
@@ -173,7 +169,7 @@ class Planner:
     async def _without_later(self, recorded: Recorded) -> World:
         if self._before_later is None:
             self._before_later = {}
-            world = World(self.runner, self.live)
+            world = World(self.live)
             for other in reversed(self.standing):
                 self._before_later[other.id] = world.part(other.reads.values())
                 await world.take_out(other)
@@ -181,7 +177,7 @@ class Planner:
 
     async def would_stand_without(self, recorded: Recorded, others: Sequence[Recorded]) -> bool:
         """Whether taking out these effects too might save a condemned action."""
-        for world in World(self.runner, self.live), await self._without_later(recorded):
+        for world in World(self.live), await self._without_later(recorded):
             for other in others:
                 await world.take_out(other)
             if (await self._test(recorded, world))[0].answer is not Answer.FAILS:
@@ -264,7 +260,7 @@ def _check_nesting(recorded: Recorded, others: Sequence[Recorded]) -> None:
 async def _check_compensations(planner: Planner, recorded: Recorded, earlier: list[Recorded]) -> None:
     if not earlier:
         return
-    state = journal.captured(await planner.live.state(recorded), [])
+    state = captured(await planner.live.state(recorded))
     now = {resource: state[alias] for alias, resource in recorded.reads.items()}
     unclear = []
     for other in earlier:
@@ -289,9 +285,9 @@ async def _check_history(planner: Planner, recorded: Recorded) -> None:
     # With a rewind, the effect is declared; a reading that is late or missing can add nothing to that.
     if recorded.reads and not (gate_of(recorded).rewind and ("late" in moments or "after" not in moments)):
         fault = "the policy fails on the state just after it ran, once rewound, so it has an undeclared effect"
-        states[fault] = await rewound(planner.runner, recorded, action.after, [])
+        states[fault] = await planner.live.rewound(recorded, action.after)
     for fault, state in states.items():
-        opinion = await ask(planner.runner, planner.policy(recorded), state, action, [])
+        opinion = await planner.live.ask(planner.policy(recorded), state, recorded)
         if opinion.answer is Answer.FAILS:
             raise NeedsPerson(f"{fault} ({opinion.reason})")
         if opinion.answer is not Answer.HOLDS and not (opinion.answer is Answer.UNDECIDABLE and action.approved_by):

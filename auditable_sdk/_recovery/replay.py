@@ -1,7 +1,4 @@
-"""Judge a recorded action again, and act on nothing.
-
-Judge past actions under another policy, on the states that were recorded. Reads no source and writes nothing.
-"""
+"""Judge recorded actions again, and act on nothing: one on live state, or many under another policy."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -11,10 +8,11 @@ from auditable_ledger.ipc.protocol import Summary
 
 from .._config import settings
 from .._config.settings import query
+from .._context import Secrets
 from .._gate import journal, scope
-from .._gate.action import Policy, State, Verdict
+from .._gate.action import Policy, State, Verdict, captured
 from .._gate.definition import not_imported
-from .._gate.policy import Answer, Judgement, ask, joined, verdict_for_failure
+from .._gate.policy import Answer, ask, joined, verdict_for_failure
 from .._gate.recorded import WAS_ERASED, Recorded, load_one
 from .._gate.runner import Runner
 from .._values.decode import Classes
@@ -66,7 +64,7 @@ async def _retry_all(runner: Runner, policy: Policy, verdicts: dict[str, str]) -
             verdict, reason = await _retry(runner, policy, recorded)
             was = verdicts[stored.id]
             retrial = Retrial(
-                stored.id, stored.gate, recorded.detail.key, stored.status, was, verdict, capture_text(reason, [])
+                stored.id, stored.gate, recorded.detail.key, stored.status, was, verdict, capture_text(reason)
             )
             report.judged += verdict is not None
             if verdict != was:
@@ -84,14 +82,20 @@ async def _retry(runner: Runner, policy: Policy, recorded: Recorded) -> tuple[Ve
     # As the gate saw it: before the effect, and approved only if the approval came before the verdict.
     by = None if recorded.stored.status == "approved" else recorded.stored.approved_by
     action = dataclasses.replace(recorded.action, result=None, after={}, approved_by=by)
-    opinion = await ask(runner, policy, action.before, action, [])
+    opinion = await ask(runner, policy, action.before, action)
     if opinion.lacks_a_value:
         return None, opinion.reason
     if opinion.answer is Answer.FAILS:
-        return await verdict_for_failure(runner, policy, action, []), opinion.reason
+        return await verdict_for_failure(runner, policy, action), opinion.reason
     if opinion.answer is Answer.UNDECIDABLE:
         return Verdict.ALLOW if by and not opinion.saw_approval else Verdict.HUMAN_REVIEW, opinion.reason
     return Verdict.ALLOW if opinion.answer is Answer.HOLDS else None, opinion.reason
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    reason: str
 
 
 def replay(action_id: str, *, live_state: State | None = None, policy: Policy | None = None) -> Judgement:
@@ -114,7 +118,7 @@ def replay(action_id: str, *, live_state: State | None = None, policy: Policy | 
         assert policy is not None
         runner = Runner()
         judgement = runner.finish(_replay(runner, recorded, live_state, policy))
-    return Judgement(judgement.verdict, capture_text(judgement.reason, []))
+    return Judgement(judgement.verdict, capture_text(judgement.reason))
 
 
 async def _replay(runner: Runner, recorded: Recorded, state: State | None, policy: Policy) -> Judgement:
@@ -129,15 +133,15 @@ async def _replay(runner: Runner, recorded: Recorded, state: State | None, polic
 
 
 async def _judge_on(runner: Runner, recorded: Recorded, state: State, policy: Policy) -> Judgement:
-    known: list[str] = []
-    now = journal.captured(state, known)
-    opinion = await ask(runner, policy, state, recorded.action, known)
+    with scope.only_looking(Secrets()):
+        now = captured(state)
+        opinion = await ask(runner, policy, state, recorded.action)
     if opinion.answer is not Answer.FAILS:
         return Judgement(Verdict.ALLOW if opinion.answer is Answer.HOLDS else Verdict.HUMAN_REVIEW, opinion.reason)
     if recorded.erased:
         return Judgement(Verdict.HUMAN_REVIEW, joined(opinion.reason, WAS_ERASED))
     changes = describe_changes(recorded.reads, recorded.judged_on, now)
-    return Judgement(await verdict_for_failure(runner, policy, recorded.action, []), joined(opinion.reason, changes))
+    return Judgement(await verdict_for_failure(runner, policy, recorded.action), joined(opinion.reason, changes))
 
 
 async def _as_a_sweep_would(runner: Runner, recorded: Recorded, policy: Policy) -> Judgement:

@@ -10,7 +10,8 @@ from auditable_ledger.tlog.record import Change, Detail, Entry, Status
 
 from .._config import settings
 from .._gate import approvals, journal, reconcile, scope
-from .._gate.recorded import Moment, Recorded, load_one
+from .._gate.action import Moment, captured
+from .._gate.recorded import Recorded, load_one
 from .._gate.runner import Runner
 from .._values.diff import describe_changes
 from .._values.encode import capture, capture_text
@@ -68,8 +69,8 @@ def _digest_of_shown(recorded: Recorded, shown: Moment) -> str | None:
         with scope.only_looking():
             state = runner.finish(Live(runner).state(recorded))
     except Obstacle as obstacle:
-        raise ValueError(f"the live state cannot be read: {capture_text(str(obstacle), [])}. Try again.") from None
-    now = journal.captured(state, [])
+        raise ValueError(f"the live state cannot be read: {capture_text(str(obstacle))}. Try again.") from None
+    now = captured(state)
     if now.keys() - shown.keys() or describe_changes(recorded.reads, shown, now):
         raise ValueError(f"the state of action {recorded.id} has changed since it was shown. Look at it again.")
     if not describe_changes(approvals.bound(recorded.reads, recorded.writes), recorded.moments["before"], now):
@@ -115,7 +116,7 @@ def resolve(
         elif stored.status not in _IN_DOUBT:
             raise ValueError(f"action {stored.id} is {stored.status}, so there is no doubt to resolve.")
         else:
-            change.review, parts["result"] = ("happened", capture(result, [])) if happened else ("did_not_happen", None)
+            change.review, parts["result"] = ("happened", capture(result)) if happened else ("did_not_happen", None)
             if stored.status == "compensation_failed":
                 kind, what, change.status = (
                     "compensation",
@@ -143,11 +144,11 @@ def _as_shown(action_id: str, rev: int | None) -> Recorded:
 def _late_reading(recorded: Recorded, change: Change, result: Any) -> dict[str, Moment]:
     runner = Runner()
     with scope.only_looking():
-        return runner.finish(reconcile.late_reading(runner, recorded, change, result, []))
+        return runner.finish(reconcile.late_reading(runner, recorded, change, result))
 
 
 def _detail(note: str | None) -> Detail:
-    return Detail(note=note and capture_text(note, []))
+    return Detail(note=note and capture_text(note))
 
 
 def _write(record: Entry) -> None:

@@ -13,8 +13,9 @@ from auditable_ledger.tlog.record import decode_states
 
 from .._config.settings import query
 from .._gate import journal, scope
+from .._gate.action import Moment, captured
 from .._gate.policy import joined
-from .._gate.recorded import WAS_ERASED, Moment, Recorded, load
+from .._gate.recorded import WAS_ERASED, Recorded, load
 from .._gate.runner import Runner
 from .._values.diff import describe_changes
 from .._values.encode import capture_text
@@ -108,7 +109,7 @@ def _with_live_states(action_ids: list[str]) -> list[tuple[Recorded, Moment | st
 
 async def _live_state(live: Live, recorded: Recorded) -> Moment | str:
     try:
-        return journal.captured(await live.state(recorded), [])
+        return captured(await live.state(recorded))
     except Obstacle as obstacle:
         return capture_text(str(obstacle), live.secrets(recorded))
 

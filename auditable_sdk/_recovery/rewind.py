@@ -5,9 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._gate.action import State, copy_of
+from .._context import Secrets
+from .._gate import scope
+from .._gate.action import Policy, State, copy_of
 from .._gate.definition import Gate, not_imported
 from .._gate.errors import ReplayUndecidable
+from .._gate.policy import Opinion, ask
 from .._gate.recorded import WAS_ERASED, Recorded
 from .._gate.runner import Runner
 from .._tracing.resources import Unfillable
@@ -15,7 +18,6 @@ from .._tracing.sources import NoSource
 from .._values.copy import clone
 from .._values.digest import fingerprint
 from .._values.encode import capture, capture_text, describe
-from .._values.redact import merged
 from .._values.unavailable import ValueUnavailable, noting_uses
 
 
@@ -55,9 +57,19 @@ class Live:
         # For each resource, the instances that are known to see it so.
         self._readers: dict[str, set[str]] = {}
 
-    def secrets(self, recorded: Recorded) -> list[str]:
+    def secrets(self, recorded: Recorded) -> Secrets:
         """Those in the action's live state. A callback may quote them in a reason or an error."""
-        return merged([], (secret for name in recorded.reads.values() for secret in self._secrets.get(name, ())))
+        secrets = Secrets()
+        secrets.learned += [secret for name in recorded.reads.values() for secret in self._secrets.get(name, ())]
+        return secrets.gathered()
+
+    async def rewound(self, recorded: Recorded, state: State) -> State:
+        with scope.only_looking(self.secrets(recorded)):
+            return await _rewound(self._runner, recorded, state)
+
+    async def ask(self, policy: Policy, state: State, recorded: Recorded) -> Opinion:
+        with scope.only_looking(self.secrets(recorded)):
+            return await ask(self._runner, policy, state, recorded.action)
 
     def forget(self, resources: Iterable[str]) -> None:
         for resource in resources:
@@ -94,7 +106,7 @@ class Live:
             except NoSource as error:
                 self._outages[resource] = str(error)
             except Exception as error:
-                self._outages[resource] = f"the source of {resource} raised {describe(error, [])}"
+                self._outages[resource] = f"the source of {resource} raised {describe(error)}"
             else:
                 first = self._states.setdefault(resource, state)
                 if first is not state and fingerprint(first, contents=True) != fingerprint(state, contents=True):
@@ -124,7 +136,7 @@ def _check_names(gate: Gate, recorded: Recorded) -> None:
         raise NeedsPerson(f"the gate has changed since it ran: it read {recorded.reads}, and now reads {names}")
 
 
-async def rewound(runner: Runner, recorded: Recorded, state: State, known: list[str]) -> State:
+async def _rewound(runner: Runner, recorded: Recorded, state: State) -> State:
     """`state` without this action's effect. `state` itself is not changed."""
     rewind = gate_of(recorded).rewind
     if rewind is None:
@@ -138,9 +150,9 @@ async def rewound(runner: Runner, recorded: Recorded, state: State, known: list[
     if needed:
         raise NeedsPerson(f"rewind needs a value, but {needed[0]}")
     if isinstance(failure, ReplayUndecidable):
-        raise NeedsPerson(capture_text(f"rewind asked for a person: {failure}", known))
+        raise NeedsPerson(capture_text(f"rewind asked for a person: {failure}"))
     if failure:
-        raise Outage(f"rewind raised {describe(failure, known)}")
+        raise Outage(f"rewind raised {describe(failure)}")
     if not (isinstance(result, dict) and result.keys() >= state.keys()):
         raise Outage(f"rewind must return the state, a dict with {', '.join(state)}; it gave {type(result).__name__}")
     first: dict[str, str] = {}
@@ -155,12 +167,11 @@ async def rewound(runner: Runner, recorded: Recorded, state: State, known: list[
 class World:
     """Live state with some effects taken out. A resource whose effect cannot be taken out is an Obstacle."""
 
-    runner: Runner
     live: Live
     changed: dict[str, Any] = field(default_factory=dict)
 
     def part(self, resources: Iterable[str]) -> "World":
-        return World(self.runner, self.live, {r: self.changed[r] for r in resources if r in self.changed})
+        return World(self.live, {r: self.changed[r] for r in resources if r in self.changed})
 
     async def state(self, recorded: Recorded, *, strict: bool = True) -> State:
         state = await self.live.state(recorded)
@@ -174,9 +185,7 @@ class World:
 
     async def take_out_own(self, recorded: Recorded) -> None:
         """Like `take_out`, for the action being judged: its own faults are its own."""
-        self._keep(
-            recorded, await rewound(self.runner, recorded, await self.state(recorded), self.live.secrets(recorded))
-        )
+        self._keep(recorded, await self.live.rewound(recorded, await self.state(recorded)))
 
     async def take_out(self, recorded: Recorded) -> None:
         which = f"{recorded.stored.gate} ({recorded.id}) is in the way and cannot be rewound"
@@ -191,7 +200,7 @@ class World:
                 self._obstruct(recorded.writes, type(obstacle)(f"{which}: {obstacle}"))
                 return
             try:
-                self._keep(recorded, await rewound(self.runner, recorded, state, self.live.secrets(recorded)))
+                self._keep(recorded, await self.live.rewound(recorded, state))
             except Obstacle as obstacle:
                 self._obstruct(recorded.writes, NeedsPerson(f"{which}: {obstacle}"))
 

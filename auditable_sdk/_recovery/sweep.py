@@ -1,11 +1,4 @@
-"""One recovery pass: settle doubts, judge watched actions on live state, and run what was approved.
-
-What a sweep reports.
-
-A sweep's work on actions that are not simply committed: those in doubt, and those approved but not yet run.
-
-A sweep's work on one group of committed actions: plan, then reverse the condemned, newest first.
-"""
+"""One recovery pass: settle doubts, judge watched actions, reverse the condemned, and run what was approved."""
 
 import contextlib
 import functools
@@ -21,15 +14,15 @@ from auditable_ledger.tlog.record import Detail
 
 from .._config import settings
 from .._context import Frame
-from .._gate import journal, notices, reconcile, scope
-from .._gate.action import Verdict, copy_of
-from .._gate.call import ArgumentsChanged, Lifecycle
+from .._gate import journal, reconcile, scope
+from .._gate.action import Verdict, captured, copy_of
+from .._gate.call import ArgumentsChanged, enforce
 from .._gate.definition import not_imported
 from .._gate.errors import ActionRefused, LedgerUnavailable
+from .._gate.judge import describe_quarantines
 from .._gate.policy import joined
-from .._gate.quarantine import describe_quarantines
 from .._gate.recorded import WAS_ERASED, Recorded, load
-from .._gate.request import Attempt
+from .._gate.request import request_of
 from .._gate.runner import AsyncRunner, Runner
 from .._tracing import instances
 from .._values.digest import fingerprint
@@ -59,7 +52,7 @@ class Results:
     def add(
         self, action: StoredAction | Summary, verdict: Verdict, reason: str, status: str = "", error: str | None = None
     ) -> None:
-        reason, error = capture_text(reason, []), error and capture_text(error, [])
+        reason, error = capture_text(reason), error and capture_text(error)
         result = SweepResult(action.id, action.gate, verdict, status or action.status, reason, error)
         self._by_action[action.id] = action.seq, result
 
@@ -78,7 +71,7 @@ async def settle(runner: Runner, results: Results, action_id: str, dry_run: bool
         if stored.status == "compensation_failed":
             reason = stored.reason or ""
             if not stored.in_review:
-                reason = reconcile.needs_resolving("its compensation was interrupted")
+                reason = journal.needs_resolving("its compensation was interrupted")
                 if not dry_run:
                     await journal.open_review(runner, stored, reason)
             results.add(stored, Verdict.HUMAN_REVIEW, reason)
@@ -89,7 +82,7 @@ async def settle(runner: Runner, results: Results, action_id: str, dry_run: bool
         elif recorded.gate is None:
             results.trouble(stored, not_imported(stored.gate))
         else:
-            found = await reconcile.reconcile(runner, recorded.gate, recorded, [])
+            found = await reconcile.reconcile(runner, recorded.gate, recorded)
             verdict = Verdict.HUMAN_REVIEW if found.status == "in_doubt" else Verdict.ALLOW
             results.add(stored, verdict, found.reason, found.status, found.reason if found.error else None)
 
@@ -128,29 +121,28 @@ async def _call_again(runner: Runner, recorded: Recorded) -> str | None:
         if fingerprint(arguments) != fingerprint(arguments, contents=True):
             return f"an argument is a row, which belongs to a session, {again}"
         try:
-            attempt = Attempt(gate, receiver | arguments)
+            request = request_of(gate, receiver | arguments, recorded.detail.thread)
         except ValueUnavailable as error:
             return f"{error}, {again}"
-        if recorded.detail.thread:
-            attempt.confine_to(recorded.detail.thread)
-        keyed = await runner.blocking(settings.client().ask, protocol.Keyed(attempt.args_digest), str)
+        keyed = await runner.blocking(settings.client().ask, protocol.Keyed(request.args_digest), str)
         if keyed != stored.args_digest:
             return f"its arguments cannot be rebuilt as they were given, {again}"
         args, kwargs = gate.target.call_with(arguments)
         function = functools.partial(gate.target.function, *receiver.values(), *args, **kwargs)
-        lifecycle = Lifecycle(runner, attempt, function, only=stored.id)
         try:
-            ending = await lifecycle.run()
+            with scope.entered(request.frame(), scope.Scope()):
+                ending = await enforce(runner, request, function, only=stored.id)
         except ArgumentsChanged as changed:
             return f"{changed}, {again}"
         except LedgerUnavailable:
             raise
         except ActionRefused as refusal:
-            judged = lifecycle.blocked or refusal.verdict is Verdict.HUMAN_REVIEW
-            return None if judged else refusal.reason
-    if ending.error is not None and not isinstance(ending.error, Exception):
+            return refusal.reason
+    if ending.error is None or ending.status in ("blocked", "pending_review"):
+        return None
+    if not isinstance(ending.error, Exception):
         raise ending.error
-    return None if ending.error is None else f"{gate.name} raised {describe(ending.error, attempt.known)}"
+    return f"{gate.name} raised {describe(ending.error, request.span.secrets.gathered())}"
 
 
 @dataclass
@@ -221,7 +213,7 @@ class Reverser:
     async def _only_record(self, ruling: Ruling) -> None:
         stored, reason = ruling.recorded.stored, joined(ruling.reason, "not enforced, since the gate is in shadow mode")
         if (stored.verdict != ruling.verdict or not stored.swept) and not self.dry_run:
-            change, detail = journal.following(stored, verdict=ruling.verdict), Detail(reason=capture_text(reason, []))
+            change, detail = journal.following(stored, verdict=ruling.verdict), Detail(reason=capture_text(reason))
             await journal.write(self.runner, journal.entry("verdict", stored.run, change, detail))
         self.results.add(stored, ruling.verdict, reason)
 
@@ -229,7 +221,7 @@ class Reverser:
         if not self.dry_run:
             now = None
             with contextlib.suppress(Obstacle):
-                now = journal.captured(await planner.live.state(recorded), [])
+                now = captured(await planner.live.state(recorded))
             await journal.open_review(self.runner, recorded.stored, reason, now)
         self.results.add(recorded.stored, Verdict.HUMAN_REVIEW, reason)
 
@@ -309,7 +301,7 @@ async def one_pass(
                 results.trouble(member, f"{group.leases.get(leased.name, 'the ledger')} {leased.why}")
         finally:
             if runner.notices:
-                await notices.deliver(runner)
+                await journal.deliver_notices(runner)
 
     with journal.reaching_ledger(), scope.entered(None, scope.Scope()), scope.only_looking(), instances.reused():
         client = settings.client()

@@ -10,8 +10,7 @@ from .entering import wrap
 from .generators import follow, follow_async
 from .instances import nameable
 from .resources import Template, templates
-from .shortcut import shortened
-from .span import Call, Tool, begin
+from .tool_calls import Tool, ToolCall, shortened
 from .wrapping import Args, Kwargs, Target
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,8 +21,8 @@ def _recorded(function: F, spec: Tool) -> F:
         outer = current.get()
         if outer is not None and outer.silent:
             return wrapped(*args, **kwargs)
-        call = begin(spec, outer, instance, args, kwargs)
-        current.set(call.frame)
+        call = ToolCall(spec, outer)
+        current.set(call.begin(instance, args, kwargs))
         try:
             result = wrapped(*args, **kwargs) if kwargs else wrapped(*args)
         except BaseException as error:
@@ -33,18 +32,19 @@ def _recorded(function: F, spec: Tool) -> F:
             current.set(outer)
         return finish(call, result)
 
-    def finish(call: Call, result: Any) -> Any:
+    def finish(call: ToolCall, result: Any) -> Any:
         if type(result) is CoroutineType:  # an async function, behind a decorator that hides it
             return awaited(lambda: result, None, (), {}, call)
         call.end(None, result)
         return result
 
-    async def awaited(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs, begun: Call | None = None) -> Any:
+    async def awaited(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs, begun: ToolCall | None = None) -> Any:
         outer = current.get()
         if outer is not None and outer.silent:
             return await wrapped(*args, **kwargs)
-        call = begun or begin(spec, outer, instance, args, kwargs)
-        current.set(call.frame)
+        call = begun or ToolCall(spec, outer)
+        frame = call.inner() if begun else call.begin(instance, args, kwargs)
+        current.set(frame)
         try:
             result = await wrapped(*args, **kwargs)
         except BaseException as error:
@@ -52,7 +52,7 @@ def _recorded(function: F, spec: Tool) -> F:
             raise
         finally:
             # The collector closes an abandoned coroutine in whatever context happens to be running.
-            if current.get() is call.frame:
+            if current.get() is frame:
                 current.set(outer)
         call.end(None, result)
         return result
@@ -61,7 +61,8 @@ def _recorded(function: F, spec: Tool) -> F:
         outer, inner = current.get(), wrapped(*args, **kwargs)
         if outer is not None and outer.silent:
             return inner
-        call = begin(spec, outer, instance, args, kwargs)
+        call = ToolCall(spec, outer)
+        call.begin(instance, args, kwargs)
         followed: Any = follow(inner, call) if spec.target.shape == "generator" else follow_async(inner, call)
         followed.__name__, followed.__qualname__ = spec.target.name, spec.target.qualname
         return followed

@@ -14,15 +14,14 @@ from msgspec import Raw
 from auditable_ledger.tlog.record import Marks, Value, encode
 
 from .._context import Frame, current
-from .._values.encode import capture
 from .._values.walk import CUT, MAX_CHARACTERS, MAX_ITEMS
-from .span import Call
+from .tool_calls import ToolCall
 
 
 class _Life:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: ToolCall) -> None:
         self._call = call
-        self._frame: Frame | None = call.frame
+        self._frame: Frame | None = call.inner()
         self._items: list[Raw] = []
         self._marks: Marks = []
         self._room = MAX_CHARACTERS
@@ -40,7 +39,7 @@ class _Life:
     def yielded(self, item: Any) -> None:
         self._cut = self._room <= 0 or len(self._items) >= MAX_ITEMS
         if not self._cut:
-            value = capture(item, self._call.secrets())
+            value = self._call.capture(item)
             self._marks += [[[len(self._items), *path], *rest] for path, *rest in value.marks]
             self._items.append(value.json)
             self._room -= len(value.json) + 16 * len(value.marks)
@@ -49,10 +48,10 @@ class _Life:
         if self._cut:
             self._items.append(Raw(encode(CUT)))
             self._marks.append([[], "lost", "cut"])
-        self._call.end(error, result=Value(Raw(encode(self._items)), self._marks))
+        self._call.end(error, Value(Raw(encode(self._items)), self._marks))
 
 
-def follow(inner: Generator[Any, Any, Any], call: Call) -> Generator[Any, Any, Any]:
+def follow(inner: Generator[Any, Any, Any], call: ToolCall) -> Generator[Any, Any, Any]:
     life = _Life(call)
     resume: Any = inner.send
     given: Any = None
@@ -73,7 +72,7 @@ def follow(inner: Generator[Any, Any, Any], call: Call) -> Generator[Any, Any, A
             resume, given = inner.throw, error
 
 
-async def follow_async(inner: AsyncGenerator[Any, Any], call: Call) -> AsyncGenerator[Any, Any]:
+async def follow_async(inner: AsyncGenerator[Any, Any], call: ToolCall) -> AsyncGenerator[Any, Any]:
     life = _Life(call)
     given: Any = None
     # The event loop must finalise only the outer generator. If it knew of both it would close them at once.

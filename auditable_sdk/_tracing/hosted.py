@@ -5,29 +5,23 @@ is looked up when it is needed, through `finders`. Nothing here raises into the 
 """
 
 import contextlib
-import logging
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, Self
 
-from auditable_ledger import clock
-from auditable_ledger.tlog.record import ABSENT, Body, Decision, Detail, Edge, Entry, Grade, Step, Touch, Value
+from auditable_ledger.tlog.record import Decision, Grade
 
-from .._context import Frame, HostCall, current
-from .._values.encode import capture, capture_text, describe
-from .._values.redact import merged, track
+from .._context import Frame, GateCall, HostCall, current
+from .._values.encode import capture_text
 from .entries import RunEntry, note_graph
-from .resources import Declaration, Unfillable, storable
-from .span import observe, report_loss, status_after
+from .resources import Declaration, storable
+from .span import NOTHING, Span, report_loss
 from .wrapping import Target
 
-log = logging.getLogger("auditable")
-
-NOTHING: Any = object()
 _RUN_ENDINGS: dict[str | None, str] = {"cancelled": "interrupted", "paused": "paused"}
 
 
-class Hosted:
+class Hosted(Span):
     """One record, written at the end; and one before it only if another step begins inside.
 
     outer: the frame that it lies in, usually `locate()` or a parent's `frame()`.
@@ -37,11 +31,7 @@ class Hosted:
         such call directly inside takes the step over, so that there is one step and not two.
     """
 
-    model: str | None = None
-    basis: str | None = None
-    args: Value | None = None
     announces = True
-    announced = False
     ended = False
     _frame: Frame | None = None
     _seat: list[tuple[str, str]] | None = None
@@ -58,24 +48,20 @@ class Hosted:
         call: HostCall | None = None,
         owns: Callable[[Target], bool] | None = None,
     ) -> None:
-        self.id = clock.new_id()
-        self.started_at = clock.now()
-        self.kind, self.name = kind, _label(name)
+        super().__init__(kind, _label(name), outer, pooled=True)
         self._is_root = outer is None
-        self.outer = outer = outer or Frame(self.id)
-        self.agent = storable(agent, []) if agent else outer.agent
-        self.call, self._owns = call or outer.call, owns
+        self.agent = storable(agent) if agent else self.agent
+        self.call, self._owns = call or self.outer.call, owns
         # What was current when it began. While that is unchanged, no block or decorated call has been entered since.
         self.ambient = current.get()
-        self.learned = [] if outer.learned is None else outer.learned
-        self.touches: list[Touch] = []
-        self.edges: list[Edge] = []
+        # For a tool call: how each gated call inside it has ended, at any depth.
+        self.gates: list[GateCall] = []
         if run and self._is_root:
             self.enter_run(run)
 
     def enter_run(self, run: str) -> None:
         """For a step with nothing around it, and nothing inside it yet. The run goes on until the step ends."""
-        self.outer = Frame(storable(run, []))
+        self.outer = Frame(storable(run))
         self._entry = RunEntry(self.outer.run, self.agent)
 
     def __enter__(self) -> Self:
@@ -94,8 +80,7 @@ class Hosted:
             if self._is_root and not (self._entry or self.ended):
                 self.enter_run(self.id)
             if self.announces and not (self.announced or self.taken_over or self.ended):
-                self.announced = True
-                self._send(self.started_at, self._whole("running"), Detail(), self.args, None)
+                self.start()
         return self._frame
 
     def frame_for(self, target: Target) -> Frame:
@@ -115,49 +100,37 @@ class Hosted:
         return self.taken_over or self._frame is not None
 
     def _frame_at(self, step: str | None, seat: list[tuple[str, str]] | None = None) -> Frame:
-        outer, secrets = self.outer, tuple(self._known())
-        return Frame(outer.run, self.agent, step, outer.scope, secrets, outer.silent, self.learned, self.call, seat)
-
-    def _known(self) -> list[str]:
-        return merged(self.learned, self.outer.secrets) if self.learned or self.outer.secrets else []
-
-    def _captured(self, value: Any, *, arguments: bool = False) -> Value:
-        known = self._known()
-        captured = capture(value, known, arguments=arguments)
-        for secret in known:  # frameworks pass results on as text, without the field that showed it to be secret
-            track(secret, self.learned, as_written=True)
-        return captured
+        outer = self.outer
+        gates = (*outer.gates, self.gates) if self.kind == "tool_call" else outer.gates
+        return Frame(
+            outer.run, self.agent, step, outer.scope, self.secrets.gathered(), outer.silent, self.call, gates, seat
+        )
 
     def given(self, arguments: Mapping[str, Any]) -> None:
         """Capture the arguments now, by name."""
         try:
-            self.args = self._captured(dict(arguments), arguments=True)
+            self.args = self.capture(dict(arguments), arguments=True)
         except Exception as error:
             report_loss(error)
 
-    def declare(self, declaration: Declaration | None, arguments: Mapping[str, Any], grade: Grade = "declared") -> None:
-        for template, mode in declaration.resources if declaration else ():
-            try:
-                self._touch(template.fill(arguments, self._known())[1], mode, grade)
-            except Unfillable as error:
-                log.warning("%s is recorded without %s: %s.", self.name, template.text, error)
+    def declared(
+        self, declaration: Declaration | None, arguments: Mapping[str, Any], grade: Grade = "declared"
+    ) -> None:
+        if declaration:
+            self.declare(declaration.resources, arguments, grade)
 
     def reads(self, resource: str, grade: Grade) -> None:
-        self._touch(storable(resource, self._known()), "read", grade)
+        self.touch(storable(resource, self.secrets.gathered()), "read", grade, self.outer.scope)
 
     def writes(self, resource: str, grade: Grade) -> None:
-        self._touch(storable(resource, self._known()), "write", grade)
+        self.touch(storable(resource, self.secrets.gathered()), "write", grade)
 
-    def _touch(self, name: str, mode: Any, grade: Grade) -> None:
+    def touch(self, resource: str, mode: Any, grade: Grade, scope: str | None = None) -> None:
         # An observed read with a scope says that the result is the resource's state, which only a source knows.
-        scope = self.outer.scope if mode == "read" and grade != "observed" else None
-        self.touches.append(Touch(self.id, name, mode, grade, self.started_at if mode == "read" else "", scope))
-
-    def depends_on(self, step_id: str, grade: Grade = "observed") -> None:
-        self.edges.append(Edge(self.id, step_id, None, grade))
+        super().touch(resource, mode, grade, None if grade == "observed" else scope)
 
     def as_decision(self) -> Decision:
-        return Decision(self.id, self.model, capture_text(self.basis, self._known()) if self.basis else None)
+        return Decision(self.id, self.model, capture_text(self.basis, self.secrets.gathered()) if self.basis else None)
 
     def asked_by(self, decision: Decision) -> None:
         """Bind this call's actions to the decision that asked for it. That need not be the run's latest."""
@@ -170,59 +143,19 @@ class Hosted:
         if self.ended:
             return
         self.ended = True
-        self._record(error, result, status)
+        if not self.taken_over:
+            self.record(error, result, status)
+        elif self.touches or self.edges:
+            self.note(self.detail(failed=error is not None))
         if self.kind == "graph":
             note_graph(self.outer.run, paused=status == "paused")
         if self._entry:
-            self._entry.end(error, self._known(), _RUN_ENDINGS.get(status))
-
-    def _record(self, error: BaseException | str | None, result: Any, status: str | None) -> None:
-        try:
-            now, detail = clock.now(), Detail(self.touches, self.edges)
-            for touch in self.touches:
-                touch.at = touch.at or now
-                if error is not None and touch.mode == "read":
-                    touch.scope = None
-            if self.taken_over:
-                if self.touches or self.edges:
-                    self._send(now, None, detail, None, None)
-                return
-            value = None if result is NOTHING else self._captured(result)
-            if isinstance(error, str):
-                status, detail.error = status or "error", capture_text(error, self._known())
-            elif error is not None:
-                status = status or status_after(error)
-                detail.error = None if status in ("ok", "paused") else describe(error, self._known())
-            if self.announced:
-                self._send(now, Step(self.id, status or "ok", model=self.model), detail, None, value)
-            else:
-                self._send(now, self._whole(status or "ok"), detail, self.args, value)
-        except Exception as failure:
-            report_loss(failure)
-
-    def _whole(self, status: str) -> Step:
-        return Step(self.id, status, self.name, self.started_at, self.outer.step, self.kind, self.model)
-
-    def _send(self, at: str, step: Step | None, detail: Detail, args: Value | None, result: Value | None) -> None:
-        if self.outer.silent:
-            return
-        if self.basis:
-            detail.basis = capture_text(self.basis, self._known())
-        if args:
-            detail.args_marks = args.marks
-        if result:
-            detail.result_marks = result.marks
-        body = Body("step" if step else "touch", clock.new_id(), at, self.outer.run, self.agent, step)
-        entry = Entry(body, detail, args.json if args else ABSENT, result.json if result else ABSENT)
-        for_gates = self.kind == "decision"
-        for touch in detail.touches:
-            for_gates = for_gates or (touch.mode == "read" and touch.scope is not None)
-        observe(entry, for_gates=for_gates)
+            self._entry.end(error, self.secrets.gathered(), _RUN_ENDINGS.get(status))
 
 
 def _label(name: str) -> str:
     # No secret has this shape, and the check would be most of the cost of a small step.
-    return name if len(name) < 20 and name.isidentifier() and name.isascii() else storable(name, [])
+    return name if len(name) < 20 and name.isidentifier() and name.isascii() else storable(name)
 
 
 inside: ContextVar[Hosted | None] = ContextVar("auditable_hosted", default=None)

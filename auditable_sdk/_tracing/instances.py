@@ -161,4 +161,4 @@ def _make(provider: Provider, fields: Fields) -> Any:
     try:
         return target.function(**{name: given[name] for name in given if takes_any or name in target.parameters})
     except Exception as error:
-        raise NoInstance(f"the factory of {provider.cls.__name__} raised {describe(error, [])}") from error
+        raise NoInstance(f"the factory of {provider.cls.__name__} raised {describe(error)}") from error

@@ -1,6 +1,4 @@
-"""`declare=`: reads and writes for code that cannot be decorated.
-
-Resource names and keys: templates that fill from a call's arguments.
+"""Resource names and keys: templates that fill from a call's arguments.
 
 A value never changes a name's structure. A `/` or `%` in it is percent-encoded,
 and so is the character that parts it from the next placeholder.
@@ -21,7 +19,8 @@ from auditable_ledger.errors import LedgerError
 from auditable_ledger.names import fold
 
 from .._config import settings
-from .._values import kinds
+from .._context import secrets_here
+from .._values import kinds, redact
 from .._values.redact import REDACTED, Redactor
 from .._values.unavailable import ValueUnavailable, required
 from .._values.walk import SECRET_OVERHANG, escaped
@@ -193,9 +192,9 @@ class Template:
             [_unpadded(value, f.spelled(value)) for f, value in zip(self.fields, self.values(arguments), strict=True)]
         )
 
-    def fill(self, arguments: Mapping[str, Any], known: list[str]) -> tuple[str, str]:
+    def fill(self, arguments: Mapping[str, Any], known: list[str] | None = None) -> tuple[str, str]:
         """The true name, and the name to store: the same, unless it holds a secret or is very long."""
-        redactor = settings.redactor
+        redactor, known = redact.active, secrets_here() if known is None else known
         ordinary = not known and redactor.plain_keys.issuperset(self._names)
         if ordinary and (given := self._as_given(arguments)) and _is_storable(given, redactor):
             return given[0], given[0]
@@ -211,7 +210,7 @@ class Template:
                 texts[index] = pseudonym(texts[index])
             elif known or texts[index] not in name:  # escaping could hide a secret's shape
                 texts[index] = redactor.scrub(texts[index], known, pseudonym)
-        return name, storable(self._joined(texts), [])
+        return name, storable(self._joined(texts))
 
 
 def _is_missing(value: Any) -> bool:
@@ -229,12 +228,12 @@ def _is_storable(texts: list[str], redactor: Redactor) -> bool:
     return len(texts[0]) <= MAX_NAME and texts[0].isascii() and not redactor.suspects(texts)
 
 
-def storable(name: str, known: list[str]) -> str:
+def storable(name: str, known: Collection[str] = ()) -> str:
     """A name with each secret in it replaced by a keyed digest, so that different names stay different."""
     if len(name) > MAX_NAME:
-        head = settings.redactor.scrub(name[: 128 + SECRET_OVERHANG], known.copy())
+        head = redact.active.scrub(name[: 128 + SECRET_OVERHANG], [*known])
         return escaped(head[:128]) + pseudonym(name, "cut")
-    return escaped(settings.redactor.scrub(name, known.copy(), pseudonym))
+    return escaped(redact.active.scrub(name, [*known], pseudonym))
 
 
 def name_range(pattern: str) -> tuple[str, str]:
@@ -260,6 +259,8 @@ Declare = Mapping[str, Mapping[str, Collection[str]]]
 
 
 class Declaration:
+    """One entry of `declare=`: the reads and writes of code that cannot be decorated."""
+
     def __init__(self, name: str, given: Mapping[str, Collection[str]]) -> None:
         where = f"declare[{name!r}]"
         if not isinstance(given, Mapping):

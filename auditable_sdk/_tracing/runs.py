@@ -6,18 +6,13 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from auditable_ledger import clock
-from auditable_ledger.tlog import record
-from auditable_ledger.tlog.record import ABSENT, Body, Detail, Entry, Touch
+from auditable_ledger.tlog.record import Detail, Touch
 
 from .._context import Frame, current
-from .._values.encode import capture, capture_text, describe
-from .._values.redact import merged
 from .entries import RunEntry
 from .hosted import locate
 from .resources import storable
-from .span import observe, status_after, steering_status
-
-_NOT_GIVEN: Any = object()
+from .span import NOTHING, Span
 
 
 class _Block:
@@ -58,7 +53,7 @@ class _Block:
 
 
 def _label(value: object) -> str | None:
-    return None if value is None else storable(str(value), [])
+    return None if value is None else storable(str(value))
 
 
 class Run(_Block):
@@ -75,7 +70,7 @@ class Run(_Block):
             frame = replace(outer, agent=self._agent or outer.agent)
         else:
             frame = replace(outer, run=self.id, agent=self._agent, step=None)
-        self._known = list(frame.secrets)
+        self._known = list(frame.secrets or ())
         self._entry = (
             None if frame.silent else RunEntry(self.id, frame.agent, nested=bool(outer and outer.run == self.id))
         )
@@ -96,60 +91,39 @@ class Step(_Block):
         if not (name and kind):
             raise ValueError("a step needs a name and a kind.")
         self.id = ""
-        self._name, self._kind, self._model = _label(name), storable(str(kind), []), _label(model)
+        self._name, self._kind, self._model = storable(str(name)), storable(str(kind)), _label(model)
         self._basis = basis
 
     def _begin(self, outer: Frame | None) -> Frame:
-        self.id, now = clock.new_id(), clock.now()
-        outer = outer or Frame(self.id)
-        self._frame = replace(outer, step=self.id, learned=[] if outer.learned is None else outer.learned)
-        self._known = list(outer.secrets)
+        self._span = span = Span(self._kind, self._name, outer, pooled=True)
+        self.id, span.model = span.id, self._model
         basis: Any = self._basis
-        if basis is not None and not issubclass(type(basis), str):
-            basis = str(capture(basis, self._known).json, "utf-8")
-        detail = Detail(basis=None if basis is None else capture_text(basis, self._known))
-        step = record.Step(self.id, "running", self._name, now, outer.step, self._kind, self._model)
-        self._send("step", now, step, detail, for_gates=self._kind == "decision")
-        return self._frame
+        span.basis = basis if basis is None or issubclass(type(basis), str) else str(span.capture(basis).json, "utf-8")
+        span.start()
+        span.basis = None
+        return span.inner()
 
     def _end(self, error: BaseException | None) -> None:
-        known = merged(self._known, self._frame.learned or ())
-        detail = None if error is None or steering_status(error) else Detail(error=describe(error, known))
-        self._send("step", clock.now(), record.Step(self.id, status_after(error)), detail)
-
-    def _send(
-        self,
-        kind: str,
-        at: str,
-        step: record.Step | None,
-        detail: Detail | None,
-        *state: Any,
-        for_gates: bool = False,
-    ) -> None:
-        frame = self._frame
-        if not frame.silent:
-            body = Body(kind, clock.new_id(), at, frame.run, frame.agent, step)
-            observe(Entry(body, detail, ABSENT, *state), for_gates=for_gates)
+        self._span.record(error)
 
     def _resource(self, resource: str) -> str:
         if self._inside is None:
             raise RuntimeError("reads() and writes() belong inside the step's `with` block.")
         if not isinstance(resource, str) or not resource:
             raise TypeError('a resource is a string, such as "budget/ops".')
-        return storable(resource, self._known)
+        return storable(resource, self._span.secrets.gathered())
 
-    def reads(self, resource: str, value: Any = _NOT_GIVEN) -> None:
+    def reads(self, resource: str, value: Any = NOTHING) -> None:
         """Note a read. With its `value`, later gates in this run take that as their snapshot."""
         name, now = self._resource(resource), clock.now()
-        seen = None if value is _NOT_GIVEN else capture(value, self._known)
-        touch = Touch(self.id, name, "read", "observed" if seen else "declared", now, self._frame.scope)
-        detail = Detail([touch], result_marks=seen.marks if seen else [])
-        self._send("touch", now, None, detail, seen.json if seen else ABSENT, for_gates=True)
+        seen = None if value is NOTHING else self._span.capture(value)
+        touch = Touch(self.id, name, "read", "observed" if seen else "declared", now, self._span.outer.scope)
+        self._span.note(Detail([touch]), seen)
 
     def writes(self, resource: str) -> None:
         """Note a write, which later reads of the resource then depend on."""
         name, now = self._resource(resource), clock.now()
-        self._send("touch", now, None, Detail([Touch(self.id, name, "write", "declared", now)]))
+        self._span.note(Detail([Touch(self.id, name, "write", "declared", now)]))
 
 
 def step(name: str, *, kind: str = "tool_call", model: str | None = None, basis: object = None) -> Step:

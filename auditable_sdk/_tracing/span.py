@@ -1,84 +1,161 @@
-"""Build the record of one observed call. Nothing here may change the call's result or exception.
+"""A span is one step of a run. Every step record is built here: a tool's, a block's, a framework's or a gate's.
 
-Exceptions that a framework raises to steer a run. They are not failures.
+Recording never changes a call. What cannot be recorded becomes a `gap`.
 """
 
 import contextlib
-import dis
 import logging
-import traceback
-from collections.abc import Sequence
-from contextvars import ContextVar
-from types import CodeType
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw
 
 from auditable_ledger import clock
 from auditable_ledger.ipc.spool import UNTAGGED, gap, run_tag
-from auditable_ledger.tlog.record import ABSENT, Body, Detail, Entry, Step, Touch, Value
+from auditable_ledger.tlog.record import ABSENT, Body, Change, Detail, Edge, Entry, Grade, Step, Touch, Value, encode
 
 from .._config import settings
-from .._context import Frame
-from .._values.digest import fingerprint
-from .._values.encode import capture, describe
-from .._values.redact import merged
+from .._context import Frame, Secrets
+from .._values.encode import capture, capture_text, describe
 from .._values.walk import reraise_if_from_handler
-from .instances import Method
 from .resources import Template, Unfillable
-from .wrapping import Args, Kwargs, Target
-
-# Instructions that can change nothing outside their own frame.
-_HARMLESS = (
-    *("LOAD_", "BUILD_", "FORMAT_", "POP_", "STORE_FAST", "BINARY_SUBSCR", "BINARY_OP", "COMPARE_OP", "IS_OP"),
-    *("CONTAINS_OP", "TO_BOOL", "PUSH_NULL", "PRECALL", "KW_NAMES", "RESUME", "RETURN_", "JUMP_FORWARD", "NOP"),
-    *("COPY", "MAKE_CELL", "CONVERT_VALUE", "LIST_EXTEND", "EXTENDED_ARG", "NOT_TAKEN"),
-)
-
-
-def steering_status(error: BaseException) -> str | None:
-    """`paused` for LangGraph's interrupt, `ok` for its command to a parent graph, and None for a real error."""
-    names = {cls.__name__ for cls in type(error).__mro__ if cls.__module__ == "langgraph.errors"}
-    if "GraphBubbleUp" not in names:
-        return None
-    return "ok" if "ParentCommand" in names else "paused"
-
-
-def paused_before_acting(error: BaseException, code: CodeType | None) -> bool:
-    """Whether `interrupt()` was the first call that this code made, so that it cannot have had its effect yet."""
-    link = error.__traceback__
-    while link and link.tb_frame.f_code is not code:
-        link = link.tb_next
-    if not (code and link and link.tb_next and steering_status(error) == "paused"):
-        return False
-    callee, _ = next(traceback.walk_tb(link.tb_next))
-    if (callee.f_globals.get("__name__"), callee.f_code.co_name) != ("langgraph.types", "interrupt"):
-        return False
-    instructions = list(dis.get_instructions(code))
-    if any("BACKWARD" in i.opname and i.argval <= link.tb_lasti for i in instructions):
-        return False  # it may be in a loop's second round
-    *before, _ = [i for i in instructions if i.offset <= link.tb_lasti]
-    in_place = any(i.opname == "BINARY_OP" and i.argrepr.endswith("=") for i in before)
-    return not in_place and all(i.opname.startswith(_HARMLESS) for i in before)
-
 
 log = logging.getLogger("auditable")
 
-_NOTHING = object()
-_UNCAPTURED = Value(ABSENT)
-OUTSIDE = Frame("")  # a call made outside any run is a run of its own
-# While a policy runs: the resources that it reads for itself, which its gate must lease too, with their digests.
-policy_reads: ContextVar[dict[str, str] | None] = ContextVar("auditable_policy_reads", default=None)
+NOTHING: Any = object()
 
 
-def status_after(error: BaseException | None) -> str:
-    if error is None:
-        return "ok"
-    return steering_status(error) or ("error" if isinstance(error, Exception) else "cancelled")
+class Span:
+    """It lies in `outer`, or with none is a run of its own. It makes one record, or two if its start is announced."""
+
+    model: str | None = None
+    basis: str | None = None
+    action: str | None = None
+    args: Value | None = None
+    announced = False
+
+    def __init__(self, kind: str, name: str, outer: Frame | None, *, pooled: bool = False) -> None:
+        """A `pooled` span shares the secrets that it meets with those around it, and not only with its parent."""
+        self.kind = kind
+        self.id, self.name = outer.seat.pop() if outer and outer.seat else (clock.new_id(), name)
+        self.started_at = clock.now()
+        self.outer = outer = outer or Frame(self.id)
+        self.agent = outer.agent
+        self.secrets = Secrets(outer.secrets, pooled)
+        self.touches: list[Touch] = []
+        self.edges: list[Edge] = []
+
+    def inner(self) -> Frame:
+        """The frame for what runs inside it."""
+        outer = self.outer
+        return Frame(outer.run, self.agent, self.id, outer.scope, self.secrets, outer.silent, outer.call, outer.gates)
+
+    def capture(self, value: Any, arguments: bool = False) -> Value:
+        return capture(value, self.secrets.gathered(), arguments)
+
+    def declare(self, resources: Sequence[tuple[Template, Any]], arguments: Mapping[str, Any], grade: Grade) -> None:
+        """Note the reads and writes that these templates name."""
+        for template, mode in resources:
+            try:
+                for field in template.fields:
+                    if field.path:
+                        field.value(arguments, load=False)  # recording never loads a row's columns
+                resource = template.fill(arguments, self.secrets.gathered())[1]
+            except Unfillable as error:
+                log.warning("%s is recorded without %s: %s.", self.name, template.text, error)
+            else:
+                self.touch(resource, mode, grade, self.outer.scope if mode == "read" else None)
+
+    def touch(self, resource: str, mode: Any, grade: Grade, scope: str | None = None) -> None:
+        """A read counts from the span's start, and a write from its end. See `Touch` for `scope`."""
+        self.touches.append(Touch(self.id, resource, mode, grade, self.started_at if mode == "read" else "", scope))
+
+    def depends_on(self, step_id: str, grade: Grade = "observed") -> None:
+        self.edges.append(Edge(self.id, step_id, None, grade))
+
+    def entry(
+        self,
+        status: str,
+        detail: Detail | None = None,
+        result: Value | None = None,
+        *,
+        kind: str = "step",
+        change: Change | None = None,
+        states: Mapping[str, Mapping[str, Value]] | None = None,
+        ends: bool = False,
+    ) -> Entry:
+        """The whole step, or only its end if it `ends` or has been announced. A `change` moves an action too."""
+        if ends or self.announced:
+            step, args = Step(self.id, status, model=self.model), None
+        else:
+            step = Step(
+                self.id, status, self.name, self.started_at, self.outer.step, self.kind, self.model, self.action
+            )
+            args = self.args
+        if self.basis:
+            detail = detail or Detail()
+            detail.basis = capture_text(self.basis, self.secrets.gathered())
+        body = Body(kind, clock.new_id(), clock.now(), self.outer.run, self.agent, step, change)
+        return entry_of(body, detail, args, result, states)
+
+    def start(self) -> None:
+        entry, self.announced = self.entry("running"), True
+        self.send(entry)
+
+    def record(
+        self, error: BaseException | str | None = None, result: Any = NOTHING, status: str | None = None
+    ) -> None:
+        """`error` is text where there is no exception. `result` may be a `Value`, if it is captured already."""
+        try:
+            value = None if result is NOTHING else result if type(result) is Value else self.capture(result)
+            detail = self.detail(failed=error is not None) if self.touches or self.edges or error is not None else None
+            if isinstance(error, str):
+                status = status or "error"
+            status = status or status_after(error)  # type: ignore[arg-type]
+            if detail and error is not None and (isinstance(error, str) or status not in ("ok", "paused")):
+                known = self.secrets.gathered()
+                detail.error = capture_text(error, known) if isinstance(error, str) else describe(error, known)
+            self.send(self.entry(status, detail, value))
+        except Exception as failure:
+            report_loss(failure)
+
+    def detail(self, *, failed: bool = False) -> Detail:
+        """A failure is no proof that nothing was written, but what a failed step read is nobody's snapshot."""
+        now = clock.now()
+        for touch in self.touches:
+            touch.at = touch.at or now
+            if failed and touch.mode == "read" and touch.scope:
+                touch.scope, touch.grade = None, "declared" if touch.grade == "observed" else touch.grade
+        return Detail(self.touches, self.edges)
+
+    def note(self, detail: Detail, state: Value | None = None) -> None:
+        """Record reads and writes by themselves. `state` is what the one read among them saw."""
+        self.send(entry_of(Body("touch", clock.new_id(), clock.now(), self.outer.run, self.agent), detail, None, state))
+
+    def send(self, entry: Entry) -> None:
+        if not self.outer.silent:
+            has_a_snapshot = entry.detail is not None and any(
+                t.scope and t.mode == "read" for t in entry.detail.touches
+            )
+            observe(entry, for_gates=has_a_snapshot or self.kind == "decision")
+
+
+def entry_of(
+    body: Body,
+    detail: Detail | None,
+    args: Value | None = None,
+    result: Value | None = None,
+    states: Mapping[str, Mapping[str, Value]] | None = None,
+) -> Entry:
+    if (args and args.marks) or (result and result.marks):
+        detail = detail or Detail()
+        detail.args_marks, detail.result_marks = args.marks if args else [], result.marks if result else []
+    encoded = Raw(encode(states)) if states else ABSENT
+    return Entry(body, detail, args.json if args else ABSENT, result.json if result else ABSENT, encoded)
 
 
 def observe(entry: Entry, *, for_gates: bool = False) -> None:
-    """`for_gates`: a gate in the same run must not judge before this record is in."""
+    """Spool a record, without waiting. `for_gates`: a gate in the same run must not judge before it is in."""
     run = entry.body.run
     try:
         settings.client().observe(entry, run_tag(run) if for_gates and run else UNTAGGED)
@@ -93,114 +170,15 @@ def report_loss(error: Exception) -> None:
         settings.client().observe(gap(f"a call could not be recorded ({type(error).__name__})", records=1))
 
 
-class Tool:
-    def __init__(
-        self,
-        target: Target,
-        name: str,
-        reads: list[Template],
-        writes: list[Template],
-        *,
-        is_source: bool = False,
-    ) -> None:
-        self.target = target
-        self.name = name
-        self.resources = [(t, "read") for t in reads] + [(t, "write") for t in writes]
-        self.is_source = is_source
-        self.method = Method.of(target)
-
-    def touched(self, arguments: dict[str, Any], known: list[str]) -> list[tuple[str, Any]]:
-        found = []
-        for template, mode in self.resources:
-            try:
-                for field in template.fields:
-                    if field.path:
-                        field.value(arguments, load=False)  # recording never loads a row's columns
-                found.append((template.fill(arguments, known)[1], mode))
-            except Unfillable as error:
-                log.warning("%s is recorded without %s: %s.", self.name, template.text, error)
-            except Exception as error:
-                report_loss(error)
-                break
-        if (noted := policy_reads.get()) is not None:
-            noted |= {resource: "" for resource, mode in found if mode == "read"}
-        return found
+def status_after(error: BaseException | None) -> str:
+    if error is None:
+        return "ok"
+    return steering_status(error) or ("error" if isinstance(error, Exception) else "cancelled")
 
 
-class Call(Struct, eq=False):
-    """One call, from `begin`. It sends one record when it ends."""
-
-    tool: Tool
-    outer: Frame
-    frame: Frame
-    id: str
-    name: str
-    started_at: str
-    known: list[str]
-    args: Value
-    resources: Sequence[tuple[str, Any]]
-
-    def secrets(self) -> list[str]:
-        """Those of this call, and of the calls made inside it so far."""
-        if learned := self.frame.learned:
-            self.known = merged(self.known, learned)
-        return self.known
-
-    def end(self, error: BaseException | None, returned: Any = _NOTHING, result: Value = _UNCAPTURED) -> None:
-        """Give what the function `returned`, or a `result` that is already captured."""
-        try:
-            outer, frame, args, now = self.outer, self.frame, self.args, clock.now()
-            if returned is not _NOTHING:
-                result = capture(returned, self.secrets() if frame.learned else self.known)
-                if self.tool.is_source and (noted := policy_reads.get()) is not None:
-                    noted |= {resource: fingerprint(returned, contents=True) for resource, _ in self.resources}
-            status, detail, tag = "ok", None, UNTAGGED
-            if self.resources or error is not None or args.marks or result.marks:
-                detail, status = self._detail(result, error, now), status_after(error)
-                if any(touch.scope for touch in detail.touches):
-                    tag = run_tag(frame.run)
-            step = Step(self.id, status, self.name, self.started_at, outer.step)
-            body = Body("step", self.id, now, frame.run, outer.agent, step)
-            settings.client().observe(Entry(body, detail, args.json, result.json), tag)
-        except Exception as failure:
-            report_loss(failure)
-
-    def _detail(self, result: Value, error: BaseException | None, now: str) -> Detail:
-        detail = Detail(args_marks=self.args.marks, result_marks=result.marks)
-        if error is not None and not steering_status(error):
-            detail.error = describe(error, self.secrets())
-        for resource, mode in self.resources:
-            if mode == "write":  # even after an error, which is no proof that nothing was written
-                detail.touches.append(Touch(self.id, resource, mode, "declared", now))
-            elif error is None:
-                grade: Any = "observed" if self.tool.is_source else "declared"
-                detail.touches.append(Touch(self.id, resource, mode, grade, self.started_at, self.outer.scope))
-            else:
-                detail.touches.append(Touch(self.id, resource, mode, "declared", self.started_at))
-        return detail
-
-
-def begin(tool: Tool, outer: Frame | None, instance: Any, args: Args, kwargs: Kwargs) -> Call:
-    """Capture the arguments now, before the function can change them."""
-    if outer is None:
-        outer = OUTSIDE
-    if outer.seat:
-        step_id, name = outer.seat.pop()
-    else:
-        step_id, name = clock.new_id(), tool.name
-    started_at, target = clock.now(), tool.target
-    known = [*outer.secrets] if outer.secrets else []
-    captured = _UNCAPTURED
-    resources: Sequence[tuple[str, Any]] = ()
-    try:
-        arguments = target.arguments(instance, args, kwargs)
-        captured = capture(target.own(arguments), known, True)
-        if tool.resources:
-            if method := tool.method:
-                arguments = arguments | {method.parameter: method.receiver(instance, args, kwargs)}
-            resources = tool.touched(arguments, known)
-    except Exception as error:
-        report_loss(error)
-    secrets = tuple(known) if known else ()
-    frame = Frame(outer.run or step_id, outer.agent, step_id, outer.scope, secrets, False, [], outer.call)
-    return Call(tool, outer, frame, step_id, name, started_at, known, captured, resources)
+def steering_status(error: BaseException) -> str | None:
+    """`paused` for LangGraph's interrupt, `ok` for its command to a parent graph, and None for a real error."""
+    names = {cls.__name__ for cls in type(error).__mro__ if cls.__module__ == "langgraph.errors"}
+    if "GraphBubbleUp" not in names:
+        return None
+    return "ok" if "ParentCommand" in names else "paused"

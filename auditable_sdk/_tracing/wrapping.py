@@ -1,7 +1,4 @@
-"""Wrap a callable without changing how it looks, and name a call's arguments.
-
-Tell a definition that was run again from a second one that only shares its code.
-"""
+"""Wrap a callable without changing how it looks, name a call's arguments, and tell one definition from another."""
 
 import contextlib
 import copy

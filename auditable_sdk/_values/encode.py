@@ -1,7 +1,7 @@
 """Capture a value as plain JSON, plus marks that say what the JSON alone cannot.
 
 `Decimal("1.50")` is stored as `"1.50"`, which SQL reads naturally, with a mark
-at its path that names its type. `restore.py` is the way back.
+at its path that names its type. `decode.py` is the way back.
 
 Capturing is bounded, never raises, consumes no iterator and calls no `repr`.
 What it leaves out becomes a placeholder, marked `lost`.
@@ -15,9 +15,8 @@ from msgspec import Raw
 
 from auditable_ledger.tlog.record import Value, encode
 
-from .._config import settings
-from .._context import current
-from . import card_numbers
+from .._context import Secrets, secrets_here
+from . import card_numbers, redact
 from .redact import MOST_TRACKED, REDACTED, Redactor, merged, track
 from .walk import (
     MAX_CHARACTERS,
@@ -72,12 +71,12 @@ def _gather(node: Any, texts: list[str], redactor: Redactor, room: int, depth: i
 
 
 def is_plain(value: Any) -> bool:
-    return _gather([value], [], settings.redactor, _PLAIN_ITEMS + 1, _PLAIN_DEPTH + 1) >= 0
+    return _gather([value], [], redact.active, _PLAIN_ITEMS + 1, _PLAIN_DEPTH + 1) >= 0
 
 
 def as_it_is(value: Any) -> Raw | None:
     """The JSON of a small plain value that shows no sign of a secret. None for any other."""
-    redactor = settings.redactor
+    redactor = redact.active
     texts: list[str] = []
     try:
         if _gather(value if type(value) is dict else [value], texts, redactor, _PLAIN_ITEMS, _PLAIN_DEPTH) < 0:
@@ -92,18 +91,19 @@ def as_it_is(value: Any) -> Raw | None:
         return None
 
 
-def capture(value: Any, known: list[str], arguments: bool = False) -> Value:
-    """`known` holds the secrets met so far in this call. It gains those met here."""
+def capture(value: Any, known: list[str] | None = None, arguments: bool = False) -> Value:
+    """`known` holds the secrets met so far, by default by the running step. It gains those met here."""
+    known = secrets_here() if known is None else known
     if not known:
         if (json := as_it_is(value)) is not None:
             return Value(json, [])
         try:
-            return _walked_quickly(value, settings.redactor, known)
+            return _walked_quickly(value, redact.active, known)
         except NeedsCare:
             pass
         except Exception as error:  # also the careful walk's job
             reraise_if_from_handler(error)
-    return _walked_carefully(value, settings.redactor, known, arguments)
+    return _walked_carefully(value, redact.active, known, arguments)
 
 
 def _walked_quickly(value: Any, redactor: Redactor, known: list[str]) -> Value:
@@ -131,9 +131,9 @@ def _walked_carefully(value: Any, redactor: Redactor, known: list[str], argument
         return Value(Raw(encode(walk.opaque(value))), walk.marks)
 
 
-def capture_text(text: str, known: list[str]) -> str:
+def capture_text(text: str, known: list[str] | None = None) -> str:
     """Prose that is safe to store: scrubbed, cut and valid UTF-8."""
-    redactor = settings.redactor
+    redactor, known = redact.active, secrets_here() if known is None else known
     if not known and type(text) is str and len(text) <= MAX_TEXT and text.isascii() and not redactor.suspects([text]):
         return text
     walk = Walk(redactor, known, True)
@@ -142,15 +142,14 @@ def capture_text(text: str, known: list[str]) -> str:
 
 
 def _hand_up(known: list[str]) -> None:
-    """The enclosing call may return or raise what this one did, without the field that showed it to be secret."""
-    frame = current.get()
-    if frame and frame.learned is not None:
+    if isinstance(known, Secrets) and known.up is not None:
         for secret in known:
-            track(secret, frame.learned, as_written=True)
+            track(secret, known.up, as_written=True)
 
 
-def describe(error: BaseException, known: list[str]) -> str:
+def describe(error: BaseException, known: list[str] | None = None) -> str:
     """The exception's class and text, safe to store."""
+    known = secrets_here() if known is None else known
     name, secrets = type(error).__name__, known
     try:
         secrets = merged(known, _secrets_of(error))
@@ -197,5 +196,5 @@ def unrecordable(value: Any) -> str | None:
     """The name of the first type in the value that is not recorded, however deep it lies and whatever its name."""
     if is_plain(value):
         return None
-    found = Survey(settings.redactor).first_unrecorded(value)
+    found = Survey(redact.active).first_unrecorded(value)
     return None if found is None else found.__qualname__

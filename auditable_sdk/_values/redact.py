@@ -385,3 +385,6 @@ def track(secret: str, known: list[str], *, as_written: bool = False) -> None:
 def merged(known: list[str], more: Iterable[str]) -> list[str]:
     """Longest first, so that a secret inside another cannot split it."""
     return sorted(dict.fromkeys([*known, *more]), key=len, reverse=True)
+
+
+active = Redactor()  # `configure` replaces it

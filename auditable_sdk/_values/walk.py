@@ -1,9 +1,4 @@
-"""One bounded pass over a value, which yields plain JSON data and its marks. See `codec.py`.
-
-Recording swallows its own failures, but not an exception that a signal handler raised in the middle of it.
-
-That is how SIGALRM timeouts and task runners' soft time limits reach a program.
-"""
+"""One bounded pass over a value, which yields plain JSON data and its marks. See `encode.py`."""
 
 import base64
 import contextlib

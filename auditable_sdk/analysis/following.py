@@ -39,4 +39,4 @@ def _version(run_id: str) -> object:
         return None
     catch_up()
     with reader.reading(directory if directory.has_tables() else None) as query:
-        return version(query, storable(run_id, []))
+        return version(query, storable(run_id))

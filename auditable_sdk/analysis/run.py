@@ -74,7 +74,7 @@ def analyze_run(
     if isinstance(run, os.PathLike):
         raise TypeError("analyze_run takes a run's id or its messages. For a file, call analyze_file.")
     if adapter is None and not isinstance(run, list | tuple | Mapping):
-        return _recorded(run.id if isinstance(run, Run) else storable(str(run), []))
+        return _recorded(run.id if isinstance(run, Run) else storable(str(run)))
     from .importers.files import records_in
 
     reports = _reports(records_in(run), adapter)

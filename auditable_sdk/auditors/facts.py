@@ -15,8 +15,8 @@ from .._config import settings
 from .._config.settings import query
 from .._gate import journal, scope
 from .._gate.action import Action, State
+from .._gate.judge import Judgement
 from .._gate.recorded import Recorded, load_one
-from .._gate.request import Attempt
 from .._values.unavailable import Unavailable, required
 
 _SPENT = """SELECT cost FROM actions WHERE run_id = ?1 AND action_id <> ?2 AND (?3 IS NULL OR intent_seq < ?3)
@@ -47,9 +47,9 @@ def facts_of(action: Action | str, state: State | None = None) -> Facts:
         if isinstance(action, str):
             return recorded_facts(load_one(action))
         state = action.before if state is None else state
-        attempt, client = scope.current.get().judging, settings.client()
-        if attempt is not None and attempt.action_id == action.id:
-            return _live_facts(attempt, action, state)
+        judging, client = scope.current.get().judging, settings.client()
+        if judging is not None and judging.action.id == action.id:
+            return _live_facts(judging, action, state)
         if action.id and client.directory.holds_ledger() and (found := client.load([action.id])):
             return recorded_facts(Recorded(found[0]), state)
         return Facts(action.id, state, ages=dict.fromkeys(state))  # made by hand, as in a test
@@ -64,13 +64,13 @@ def recorded_facts(recorded: Recorded, state: State | None = None) -> Facts:
     return Facts(stored.id, state, stored.run, ages, detail.decision, detail.cost, stored.seq)
 
 
-def _live_facts(attempt: Attempt, action: Action, state: State) -> Facts:
-    outer, seen = attempt.outer, attempt.seen
+def _live_facts(judging: Judgement, action: Action, state: State) -> Facts:
+    request, outer, seen = judging.request, judging.request.span.outer, judging.seen
     facts = Facts(action.id, state, outer.run, decision=(outer.call and outer.call.decision) or seen.decision)
-    for resource in attempt.reads.values():
+    for resource in request.reads.values():
         read = seen.seen.get(resource)
-        facts.ages[resource] = clock.seconds_between(read.at, attempt.read_at) if read else None
-    if attempt.gate.cost:
+        facts.ages[resource] = clock.seconds_between(read.at, judging.at) if read else None
+    if request.gate.cost:
         with contextlib.suppress(ValueError):
-            facts.cost = attempt.gate.cost.value(action.args)
+            facts.cost = request.gate.cost.value(action.args)
     return facts

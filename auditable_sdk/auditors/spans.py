@@ -6,16 +6,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from auditable_ledger import clock
-from auditable_ledger.tlog.record import Detail, Step
-
 from .. import _context
 from .._config import settings
 from .._gate import journal
 from .._gate.action import Action, Policy, State
 from .._gate.errors import ReplayUndecidable
 from .._gate.policy import joined
-from .._values.encode import capture
+from .._tracing import span as tracing
 from .facts import Facts, facts_of
 
 Span = Literal["data", "model", "harness"]
@@ -45,17 +42,12 @@ class Report:
 
 def record(name: str, report: dict[str, Any]) -> str | None:
     """Returns None under a sweep or a replay, which only look."""
-    step_id = clock.new_id()
-    frame = _context.current.get() or _context.Frame(step_id)
-    if frame.silent:
+    span = tracing.Span(STEP_KIND, name, _context.current.get())
+    if span.outer.silent:
         return None
-    step = Step(step_id, "ok", name, clock.now(), frame.step, STEP_KIND)
-    result = capture(dict(report), list(frame.secrets))
     with journal.reaching_ledger():
-        settings.client().append(
-            journal.entry("step", frame.run, None, Detail(), step=step, agent=frame.agent, result=result)
-        )
-    return step_id
+        settings.client().append(span.entry("ok", result=span.capture(dict(report))))
+    return span.id
 
 
 def _refuse(reason: str) -> tuple[bool, str]:

@@ -93,7 +93,7 @@ def _import(name: str) -> ModuleType:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise BadInput(
-            f"importing {output.text(name)} failed with {output.text(describe(error, []))}. "
+            f"importing {output.text(name)} failed with {output.text(describe(error))}. "
             "Name the module that defines your gates, as in `payments` or `app/payments.py`."
         ) from None
     return module

@@ -61,7 +61,7 @@ def export(
     directory = ledger_to_show()
     _check_paths(directory, file, cursor_file)
     if run is not None:
-        run = storable(run, [])
+        run = storable(run)
         if not (follow or query("SELECT 1 FROM runs WHERE run_id = ?", [run])):
             raise BadInput(f"no run is called {output.text(run)}. `auditable runs` lists them.")
     what = format + " with payloads" * (payloads and format == "csv") + f" of run {run}" * (run is not None)

@@ -34,7 +34,7 @@ def blame(resource: str, since: str | None, until: str | None, inferred: bool, a
         name: parsed_time(text, f"--{name}") for name, text in (("since", since), ("until", until)) if text is not None
     }
     with reader.reading(ledger_to_show()) as select:
-        found = trace(select, storable(resource, []), **window, inferred=inferred)
+        found = trace(select, storable(resource), **window, inferred=inferred)
         sql = (
             "SELECT action_id, status, approved_until, rejected FROM actions WHERE status = 'approved' OR rejected = 1"
         )

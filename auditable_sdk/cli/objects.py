@@ -33,7 +33,7 @@ def import_object(target: str, example: str, *, instantiate: bool = False) -> An
         except BadInput:
             raise
         except (Exception, SystemExit) as error:
-            raise BadInput(output.text(f"{target} failed with {describe(error, [])}.")) from None
+            raise BadInput(output.text(f"{target} failed with {describe(error)}.")) from None
     if inspect.isroutine(found) or inspect.isclass(found) or isinstance(found, functools.partial):
         raise BadInput(output.text(f"{path} is a function or a class. To have it called, give '{target}()'."))
     return found

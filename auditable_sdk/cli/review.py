@@ -12,10 +12,10 @@ from typing import Any
 import click
 import msgspec
 
-from .._gate.quarantine import in_force, release
-from .._gate.quarantine import quarantine as impose
 from .._gate.recorded import load_one
 from .._recovery import review as decisions
+from .._recovery.quarantine import in_force, release
+from .._recovery.quarantine import quarantine as impose
 from .._recovery.review_queue import Review, digest, live_states, open_reviews
 from . import output
 from .common import BadInput, existing_ledger, import_modules

@@ -8,9 +8,9 @@ from typing import Any
 
 from auditable_ledger.tlog.record import decode_detail, decode_states
 
+from .._gate.action import Moment
 from .._gate.definition import registry
 from .._gate.errors import LedgerUnavailable
-from .._gate.recorded import Moment
 from .._recovery.review_queue import IN_DOUBT, answers, digest, doubt_of, live_states
 from .._values.diff import Path
 from ..report.audit.comparing import compare

@@ -53,7 +53,7 @@ def explain(error: ActionRefused | ActionInDoubt | AlreadyDone) -> str:
         text = f"This call has already run, as action {error.action_id}. Do not make it again."
         if error.result is None:
             return f"{text} Its result is no longer available."
-        return f"{text} Only part of its result was kept: {str(capture(error.result, []).json, 'utf-8')}"
+        return f"{text} Only part of its result was kept: {str(capture(error.result).json, 'utf-8')}"
     text = str(error).rstrip(". ") + "."
     if isinstance(error, ActionInDoubt):
         return f"{text} Do not try it another way: action {error.action_id} must be settled first."

@@ -65,7 +65,7 @@ def meta_for(frame: Frame) -> Json:
 
 
 def _name(value: Any) -> str | None:
-    return storable(value, []) if isinstance(value, str) and 0 < len(value) <= MAX_NAME else None
+    return storable(value) if isinstance(value, str) and 0 < len(value) <= MAX_NAME else None
 
 
 def frame_from(meta: Any, otherwise: Frame) -> Frame:
@@ -213,7 +213,7 @@ class Exchange:
         self.arguments = {"uri": self._uri} if self._uri else mapping(params.get("arguments"))
         self.host = Hosted("tool_call", self.name, outer, call=call, owns=owns)
         self.host.given(self.arguments)
-        self.host.declare(peer.declared.get(self.name), self.arguments)
+        self.host.declared(peer.declared.get(self.name), self.arguments)
         # Something better than an annotation says what it touches.
         self.described = self.name in peer.declared
 

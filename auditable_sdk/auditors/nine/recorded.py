@@ -22,7 +22,7 @@ def run_signals(run_id: str) -> list[dict[str, Any]]:
     catch_up()
     directory = settings.client().directory
     with reader.reading(directory if directory.has_tables() else None) as query:
-        turns = turns_of(query, storable(str(run_id), []))
+        turns = turns_of(query, storable(str(run_id)))
     if not turns:
         raise LookupError(
             f"the ledger in {directory.shown} has no decision or call in a run {run_id!r}. See `auditable runs`."

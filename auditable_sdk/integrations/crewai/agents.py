@@ -11,8 +11,9 @@ from typing import Any
 from crewai.types.usage_metrics import UsageMetrics
 from crewai.utilities.string_utils import sanitize_tool_name
 
-from ..._tracing.hosted import NOTHING, Hosted
+from ..._tracing.hosted import Hosted
 from ..._tracing.resources import storable
+from ..._tracing.span import NOTHING
 from .places import Place, role_of
 from .replies import basis_of, plain_messages, plain_reply
 
@@ -68,7 +69,7 @@ class Decision:
     def __init__(self, place: Place, llm: Any, messages: Any, executor: Any = None) -> None:
         model = str(getattr(llm, "model", None) or type(llm).__name__)
         self.step = Hosted("decision", model, place.step.frame())
-        self.step.model = storable(model, [])
+        self.step.model = storable(model)
         self._llm, self._executor, self._length = llm, executor, len(messages or ())
         self._used_before = _used(llm)
         self.turn_of: AgentRun | None = None

@@ -10,14 +10,11 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from auditable_ledger import clock
 from auditable_ledger.errors import LedgerError
-from auditable_ledger.tlog.record import ABSENT, Body, Detail, Entry, Grade, Touch, Value, decode_detail
+from auditable_ledger.tlog.record import Detail, Grade, Touch, Value, decode_detail
 
 from ..._context import RUN_SCOPE
 from ..._tracing.hosted import Hosted
-from ..._tracing.span import observe
-from ..._values.encode import capture
 from .._host import current_rows, recorded_inside
 from .identity import Beside
 
@@ -53,12 +50,9 @@ class Origin(NamedTuple):
         outer = step.outer
         for read in self.reads:
             # The cache holds the object itself, which may have changed since. The model is shown it as it is now.
-            state = capture(self.value, [*outer.secrets]) if read.is_the_result else read.state
+            state = step.capture(self.value) if read.is_the_result else read.state
             touch = Touch(step.id, read.resource, "read", read.grade, read.at, outer.scope)
-            detail = Detail([touch], result_marks=state.marks if state else [])
-            body = Body("touch", clock.new_id(), clock.now(), outer.run, step.agent)
-            if not outer.silent:
-                observe(Entry(body, detail, ABSENT, state.json if state else ABSENT), for_gates=True)
+            step.note(Detail([touch]), state)
 
 
 _origins: Beside[dict[tuple[str, str], Origin]] = Beside()

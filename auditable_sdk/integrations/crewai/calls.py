@@ -12,7 +12,7 @@ from auditable_ledger.errors import LedgerError
 from ..._context import HostCall
 from ..._gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
 from ..._tracing.hosted import Hosted
-from ..._tracing.span import Tool
+from ..._tracing.tool_calls import Tool
 from ..._tracing.wrapping import Target, Wrapper, declaration_of
 from .._host import explain, left_in_doubt
 from .agents import AgentRun
@@ -67,7 +67,7 @@ class ToolCall(Place):
             self.step = self._new_step()
         self.executed, self.failed = True, False
         self.step.given(arguments)
-        self.step.declare(self._declaration, arguments)
+        self.step.declared(self._declaration, arguments)
 
     def returned(self, result: Any) -> None:
         if isinstance(result, ToolFailure):
@@ -114,7 +114,7 @@ class ToolCall(Place):
             elif blocked or self.function is not None:  # by a hook, a usage limit, or the rule against identical calls
                 self.end(result.message if isinstance(result, ToolFailure) else str(result), status="refused")
             else:
-                self.step.declare(self._declaration, self.arguments)
+                self.step.declared(self._declaration, self.arguments)
                 self.returned(result)
                 if slot and not self.may_be_cached(result):
                     slot.vet(self.step.outer.run)

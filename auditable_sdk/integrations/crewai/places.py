@@ -12,9 +12,9 @@ from typing import Any, ParamSpec
 
 from crewai.utilities.crew.crew_context import get_crew_context
 
-from ..._tracing.hosted import NOTHING, Hosted
+from ..._tracing.hosted import Hosted
 from ..._tracing.resources import Declaration
-from ..._tracing.span import report_loss
+from ..._tracing.span import NOTHING, report_loss
 
 P = ParamSpec("P")
 

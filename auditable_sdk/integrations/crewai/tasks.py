@@ -8,7 +8,8 @@ from typing import Any
 from crewai import Crew, Task
 
 from ..._context import HostCall
-from ..._tracing.hosted import NOTHING, Hosted, locate
+from ..._tracing.hosted import Hosted, locate
+from ..._tracing.span import NOTHING
 from . import crews
 from .identity import Beside
 from .places import Place, around, role_of
@@ -91,7 +92,7 @@ class TaskRun(Place):
         self.step.given({"description": task.description, "expected_output": task.expected_output})
         if kickoff:
             kickoff.begun[id(task)] = self
-            self.step.declare(self.declared.get(task.name or ""), kickoff.inputs)
+            self.step.declared(self.declared.get(task.name or ""), kickoff.inputs)
             for producer in filter(None, map(_producers.get, kickoff.context_of(task))):
                 self.step.depends_on(producer)
 

@@ -42,7 +42,7 @@ def recording(handler: AuditHandler, run: str | None, *, is_last: bool = True) -
     """
     frame, host, entry, error = current.get(), innermost(), None, None
     if frame is None and host is None and (name := thread_id() or run):
-        frame = Frame(storable(name, []))
+        frame = Frame(storable(name))
         entry = RunEntry(frame.run, None)
     try:
         with setting(attached, to_attach(handler)), setting(current, frame):

@@ -15,9 +15,9 @@ from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 
 from ..._tracing.entries import note_graph
-from ..._tracing.hosted import NOTHING, Hosted, locate
+from ..._tracing.hosted import Hosted, locate
 from ..._tracing.resources import Declare, Template, declarations, storable
-from ..._tracing.span import steering_status
+from ..._tracing.span import NOTHING, steering_status
 from .conversation import Conversation, conversation
 from .identities import tool_call
 from .messages import Reply, history_in, plain_document, plain_message, plain_value, times_answered
@@ -102,7 +102,7 @@ class AuditHandler(BaseCallbackHandler):
         run.shown, settings = list(messages[0]), about.get("invocation_params") or {}
         model = (about.get("metadata") or {}).get("ls_model_name")
         model = model or settings.get("model") or settings.get("model_name")
-        run.host.model = storable(str(model), []) if model else None
+        run.host.model = storable(str(model)) if model else None
         run.host.given({"messages": [plain_message(message) for message in run.shown]})
         for step_id in _conversation(run).behind(run.shown):
             run.host.depends_on(step_id)
@@ -115,7 +115,7 @@ class AuditHandler(BaseCallbackHandler):
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **about: Any) -> None:
         if run := open_runs.get(run_id):
             host, reply = run.host, Reply(response)
-            host.model, host.basis = storable(reply.model or host.model or host.name, []), reply.basis
+            host.model, host.basis = storable(reply.model or host.model or host.name), reply.basis
             _conversation(run).decided(host.as_decision(), run.shown, reply)
             _close(run_id, None, reply.result)
 
@@ -127,7 +127,7 @@ class AuditHandler(BaseCallbackHandler):
         arguments = inputs if named else {"input": inputs}
         if run.host.args is None:
             run.host.given(plain_value(arguments))
-        run.host.declare(self._declared.get(run.host.name), arguments)
+        run.host.declared(self._declared.get(run.host.name), arguments)
 
     def _given_late(self, run_id: UUID, about: Mapping[str, Any]) -> None:
         if (run := open_runs.get(run_id)) and run.is_own and run.host.args is None:
@@ -178,8 +178,8 @@ def _open(kind: str, name: str, run_id: UUID, about: Mapping[str, Any], **option
     agent = metadata.get("lc_agent_name")
     host = Hosted(kind, name, outer, run=thread and str(thread), agent=agent and str(agent), **options)
     run = open_runs[run_id] = OpenRun(host, parent=parent, unnamed=outer is None and not thread)
-    if host.outer.learned is None and not run.unnamed:
-        host.learned = _conversation(run).secrets
+    if host.outer.secrets is None and not run.unnamed:
+        host.secrets.learned = host.secrets.up = _conversation(run).secrets
     if kind in _SILENT_IF_CANCELLED and not parent:
         _close_with_task(run, run_id)
     if parent:

@@ -10,9 +10,9 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 from auditable_ledger.tlog.record import Grade
 
 from ..._context import Frame
-from ..._tracing.hosted import NOTHING, Hosted
+from ..._tracing.hosted import Hosted
 from ..._tracing.resources import Declaration
-from ..._tracing.span import report_loss
+from ..._tracing.span import NOTHING, report_loss
 from ..._tracing.wrapping import Target
 from ..._values import kinds
 from ..._values.digest import fingerprint
@@ -66,7 +66,7 @@ class Execution(Hosted):
         elif place.lookups:
             self.stand_in = watched(input, place.lookups, place.offered, self._seen)
         if place.declaration:
-            self.declare(place.declaration, _by_name(input))
+            self.declared(place.declaration, _by_name(input))
 
     def _frame_at(self, step: str | None, seat: list[tuple[str, str]] | None = None) -> Frame:
         if self.call is self.outer.call:  # most nodes call nothing, and need no identity

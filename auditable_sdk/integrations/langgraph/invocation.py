@@ -81,7 +81,7 @@ class Invocation(RecordedGraph):
             self._prefix = f"state/{self.host.id}/"
             return now
         scope = "|".join(filter(None, [str(info.thread_id), info.checkpoint_ns.rpartition("|")[0]]))
-        self._prefix = f"state/{quote(storable(scope, []), safe='|:@[] ')}/"
+        self._prefix = f"state/{quote(storable(scope), safe='|:@[] ')}/"
         saved_at = _time_of(info.checkpoint_id)
         self.resumed = saved_at is not None and saved_at < self.host.started_at
         if self.resumed or number > 1:

@@ -8,8 +8,8 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.prebuilt import ToolNode
 
 from ..._gate.errors import ReviewRequired
-from ..._tracing.hosted import NOTHING, inside
-from ..._tracing.span import report_loss
+from ..._tracing.hosted import inside
+from ..._tracing.span import NOTHING, report_loss
 from ..._tracing.wrapping import declaration_of
 from ..langchain.answering import gathered_holds
 from ..langchain.handler import attached, to_attach

@@ -5,8 +5,9 @@ from typing import Any, Self
 
 from langchain_core.runnables import RunnableConfig
 
-from ..._tracing.hosted import NOTHING, Hosted, inside, locate
+from ..._tracing.hosted import Hosted, inside, locate
 from ..._tracing.resources import Declare
+from ..._tracing.span import NOTHING
 from ..langchain.messages import plain_value
 from ..langchain.open_runs import recorded_graph
 from .execution import Execution

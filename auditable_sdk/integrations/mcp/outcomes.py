@@ -12,7 +12,7 @@ from auditable_ledger.tlog.record import Status
 from ..._gate import scope
 from ..._gate.definition import Gate
 from ..._gate.recorded import load_one
-from ..._gate.request import Attempt
+from ..._gate.request import Request
 from ..mcp_steps import DECLINED, RETRY_CODES, Json, error_in, is_declined, mapping
 from .client import wire
 
@@ -54,8 +54,8 @@ class Outcomes:
                 self.declined = True
                 self._declined_inside.update(scope.current.get().enclosing)
 
-    def outcome_of(self, attempt: Attempt, result: Any) -> tuple[Status, str] | None:
-        gate, said = attempt.gate, _as_result(result) or {}
+    def outcome_of(self, request: Request, action_id: str, result: Any) -> tuple[Status, str] | None:
+        gate, said = request.gate, _as_result(result) or {}
         if said.get("resultType") == "input_required":
             if gate.key and not gate.shadow:  # to free the key, it would have to be known that nothing happened
                 self.asked_under_a_key = True
@@ -64,8 +64,8 @@ class Outcomes:
         if gate.succeeded:
             return None
         # A function that is called after a no, and cannot see it, is called on purpose.
-        sees_answers = gate is self._tool() or attempt.given.is_partial
-        if attempt.action_id in self._declined_inside or (self.declined and sees_answers):
+        sees_answers = gate is self._tool() or request.given.is_partial
+        if action_id in self._declined_inside or (self.declined and sees_answers):
             return "in_doubt", f"{DECLINED}. Give the gate succeeded= to decide"
         if said and (look := error_in(said)):
             return "in_doubt", f"it returned {look}, which looks like an error. Give the gate succeeded= to decide"

@@ -8,8 +8,8 @@ from typing import Any, Self
 from auditable_ledger import clock
 
 from ..._context import Frame, HostCall
-from ..._gate import call as effect
 from ..._gate import definition
+from ..._gate import outcomes as effect
 from ..._gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
 from ..._tracing.hosted import locate
 from ..._tracing.wrapping import Target, declaration_of

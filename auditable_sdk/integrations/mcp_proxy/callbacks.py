@@ -38,7 +38,7 @@ def named(name: str, built_in: Mapping[str, Any], folder: str, where: str) -> An
     try:
         found = getattr(importlib.import_module(module), function)
     except (Exception, SystemExit) as error:
-        raise ConfigError(f"{where}: {name} cannot be loaded from {folder}: {describe(error, [])}.") from None
+        raise ConfigError(f"{where}: {name} cannot be loaded from {folder}: {describe(error)}.") from None
     if not callable(found):
         raise ConfigError(f"{where}: {name} is not a function.")
     return found

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from ..._context import Frame, current
-from ..._gate import approvals, journal, scope
+from ..._context import Frame
+from ..._gate import approvals, scope
+from ..._gate.action import captured
 from ..._gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
 from ..._gate.policy import Answer, ask, joined
 from ..._gate.recorded import load_one
@@ -135,7 +136,7 @@ class GatedCall:
 
     def _failure(self, error: BaseException) -> Json | None:
         if not self._sent:
-            log.error("%s could not be judged: %s", self._name, described := describe(error, []))
+            log.error("%s could not be judged: %s", self._name, described := describe(error))
             return tool_error(f"{self._name} was not run, since it could not be judged: {described}")
         if self._gate.shadow and self._reply:
             return None
@@ -209,16 +210,16 @@ class GatedCall:
 
     async def _objection(self, runner: Runner) -> str | None:
         """Why the action may no longer go on, by its policy and what any approval covers."""
-        action, frame = scope.current_action(), current.get()
-        known, live = list(frame.secrets) if frame else [], await self._gate.read_all(runner, action.args)
+        action = scope.current_action()
+        live = await self._gate.read_all(runner, action.args)
         approved = load_one(action.id) if action.approved_by else None
         if approved and not all(
             same(action.before[alias], live[alias]) for alias in approvals.bound(approved.reads, approved.writes)
         ):
             approved, action = None, dataclasses.replace(action, approved_by=None)
-        opinion = await ask(runner, self._gate.policy, live, action, known)
+        opinion = await ask(runner, self._gate.policy, live, action)
         if opinion.answer is Answer.UNDECIDABLE and approved and not opinion.is_blind:
-            why = approvals.still_open(approved, opinion, journal.captured(live, known))
+            why = approvals.still_open(approved, opinion, captured(live))
             return why and joined(opinion.reason, why)
         return None if opinion.answer is Answer.HOLDS else opinion.reason or "its policy fails"
 

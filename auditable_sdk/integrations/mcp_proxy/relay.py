@@ -100,7 +100,7 @@ class Relay:
             try:
                 self._take(request)
             except Exception as error:
-                self._reject(Rejected(SERVER_ERROR, describe(error, []), id_of(request.message)))
+                self._reject(Rejected(SERVER_ERROR, describe(error), id_of(request.message)))
         self.is_closing = True
         self._await_gates(self._rules.timeout)
         self.sweeping.acquire(timeout=self._rules.timeout)

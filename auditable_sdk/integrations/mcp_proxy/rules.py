@@ -64,7 +64,7 @@ class ToolGate(Gate):
 
     async def read(self, runner: Runner, alias: str, arguments: Mapping[str, Any]) -> Any:
         template, frame, now = self.reads[alias], _context.current.get(), clock.now()
-        known = list(frame.secrets) if frame else []
+        known = [*_context.secrets_here()]
         if source := self.tool_sources.get(alias):
             given = source.arguments_for(template, arguments)
             capture(given, known, arguments=True)

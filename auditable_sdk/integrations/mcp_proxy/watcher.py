@@ -29,7 +29,7 @@ def keep_sweeping(relay: Relay, pause: float, say: Callable[[str], None]) -> Non
                 notable = [r for r in results if r.error or (r.verdict, r.status) != ("ALLOW", "committed")]
                 lines = [f"{r.action_id} {r.gate} {r.verdict} {r.status} {r.error or r.reason}" for r in notable]
             except Exception as error:
-                lines = [f"the sweep failed: {describe(error, [])}"]
+                lines = [f"the sweep failed: {describe(error)}"]
             for line in lines:
                 if line not in said:
                     say(line)

@@ -100,7 +100,7 @@ def _answer(tool: tools.Tool, directory: Directory) -> dict[str, Any]:
             return trim({"rows": query(tool.sql, tool.params)})
         assert isinstance(tool, tools.BlameResource)
         window = {name: _moment(name, text) for name in ("since", "until") if (text := getattr(tool, name))}
-        found = blame(query, storable(tool.resource, []), **window, inferred=tool.inferred)
+        found = blame(query, storable(tool.resource), **window, inferred=tool.inferred)
     return trim({"total": len(found), "steps": map(dataclasses.asdict, found)})
 
 

@@ -42,7 +42,7 @@ def build(run_id: str | None = None, *, verify: Scope | None = None) -> AuditRep
 
     verify: how much to check. By default, the whole of a small ledger, and the run's own records in a large one.
     """
-    run_id = latest_run() if run_id is None else storable(str(run_id), [])
+    run_id = latest_run() if run_id is None else storable(str(run_id))
     catch_up()
     directory = settings.client().directory
     try:

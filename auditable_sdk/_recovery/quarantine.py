@@ -1,7 +1,6 @@
 """Hold every gate that reads a suspect resource, until a person releases it."""
 
 import logging
-from collections.abc import Iterable
 
 from auditable_ledger import clock
 from auditable_ledger.ipc import protocol
@@ -10,9 +9,9 @@ from auditable_ledger.tlog.record import Body, Detail, Entry
 
 from .._config import settings
 from .._config.settings import query
+from .._gate import journal
 from .._tracing.resources import name_range, storable
 from .._values.encode import capture_text
-from . import journal
 
 log = logging.getLogger("auditable")
 
@@ -42,20 +41,13 @@ def in_force() -> list[Quarantine]:
         return client.ask(protocol.Quarantines(), list[Quarantine]) if client.directory.holds_ledger() else []
 
 
-def describe_quarantines(quarantines: Iterable[Quarantine]) -> str:
-    return "; ".join(
-        f"{found.resource} was quarantined by {found.by}" + (f" ({found.reason})" if found.reason else "")
-        for found in quarantines
-    )
-
-
 def _name(resource: str) -> str:
     if not isinstance(resource, str) or not resource.strip() or "{" in resource:
         raise ValueError(f'{resource!r} is not a resource. Give a name such as "price/acme", or "price/*" for many.')
-    return storable(resource, [])
+    return storable(resource)
 
 
 def _write(kind: str, resource: str, by: str, reason: str | None) -> None:
     body = Body(kind, clock.new_id(), clock.now(), facts={"by": journal.person(by)})
     with journal.reaching_ledger():
-        settings.client().append(Entry(body, Detail(resource=resource, reason=reason and capture_text(reason, []))))
+        settings.client().append(Entry(body, Detail(resource=resource, reason=reason and capture_text(reason))))
