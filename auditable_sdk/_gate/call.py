@@ -336,12 +336,12 @@ async def _fall_back(runner: Runner, request: Request, action: Action) -> Ending
         args, kwargs = gate.target.call_with({name: request.arguments[name] for name in gate.target.parameters})
         if gate.method and gate.method.parameter in inspect.signature(fallback).parameters:
             args = (action.instance, *args)
-    around = replace(request.span.inner(), scope=outer.scope)
+    around = replace(request.span.inner_frame(), scope=outer.scope)
     span = Span("fallback", getattr(fallback, "__name__", "fallback"), around)
     span.action, span.args = action.id, request.span.args
     span.depends_on(request.span.id)
     try:
-        with scope.entered(span.inner(), request.scope):
+        with scope.entered(span.inner_frame(), request.scope):
             result = await runner.call(fallback, *args, **kwargs)
     except GeneratorExit:
         raise

@@ -49,7 +49,7 @@ async def compensate(runner: Runner, live: Live, ruling: Ruling) -> Reversal:
         failure: BaseException | None = None
         look = None
         try:
-            with scope.entered(span.inner(), inside), noting_uses() as needed:
+            with scope.entered(span.inner_frame(), inside), noting_uses() as needed:
                 returned = await runner.call(callback, copy_of(recorded.action))
                 result, look = span.capture(returned), looks_like_an_error(returned)
         except GeneratorExit:

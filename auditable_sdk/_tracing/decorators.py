@@ -43,7 +43,7 @@ def _recorded(function: F, spec: Tool) -> F:
         if outer is not None and outer.silent:
             return await wrapped(*args, **kwargs)
         call = begun or ToolCall(spec, outer)
-        frame = call.inner() if begun else call.begin(instance, args, kwargs)
+        frame = call.inner_frame() if begun else call.begin(instance, args, kwargs)
         current.set(frame)
         try:
             result = await wrapped(*args, **kwargs)

@@ -21,7 +21,7 @@ from .tool_calls import ToolCall
 class _Life:
     def __init__(self, call: ToolCall) -> None:
         self._call = call
-        self._frame: Frame | None = call.inner()
+        self._frame: Frame | None = call.inner_frame()
         self._items: list[Raw] = []
         self._marks: Marks = []
         self._room = MAX_CHARACTERS

@@ -101,7 +101,7 @@ class Step(_Block):
         span.basis = basis if basis is None or issubclass(type(basis), str) else str(span.capture(basis).json, "utf-8")
         span.start()
         span.basis = None
-        return span.inner()
+        return span.inner_frame()
 
     def _end(self, error: BaseException | None) -> None:
         self._span.record(error)

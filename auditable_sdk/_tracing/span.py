@@ -45,7 +45,7 @@ class Span:
         self.touches: list[Touch] = []
         self.edges: list[Edge] = []
 
-    def inner(self) -> Frame:
+    def inner_frame(self) -> Frame:
         """The frame for what runs inside it."""
         outer = self.outer
         return Frame(outer.run, self.agent, self.id, outer.scope, self.secrets, outer.silent, outer.call, outer.gates)

@@ -53,7 +53,7 @@ class ToolCall(Span):
                 self.declare(tool.resources, arguments, "observed" if tool.is_source else "declared")
         except Exception as error:
             report_loss(error)
-        return self.inner()
+        return self.inner_frame()
 
     def end(self, error: BaseException | None, result: Any = NOTHING) -> None:
         if self.touches and (noted := policy_reads.get()) is not None:
