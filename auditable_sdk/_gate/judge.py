@@ -7,7 +7,7 @@ from datetime import datetime
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from auditable_ledger import clock
+from auditable_ledger import clock, states
 from auditable_ledger.ipc.protocol import Context, Keyed, Namesake, Quarantine, StoredAction
 from auditable_ledger.names import fold
 from auditable_ledger.tlog.record import Value, decode_detail
@@ -26,8 +26,6 @@ from .policy import Answer, Opinion, ask, joined, verdict_for_failure
 from .recorded import Recorded
 from .request import Request
 from .runner import Runner
-
-_NEVER_RAN = "pending_review", "rejected"
 
 
 class Judgement(Struct, frozen=True):
@@ -212,7 +210,7 @@ def _concerns(facts: Judgement, approved: Recorded | None) -> str:
     namesakes = [
         _describe(other, facts.request.key)
         for other in seen.namesakes
-        if other.id not in lifted and not (held and other.seq > held.seq and other.status in _NEVER_RAN)
+        if other.id not in lifted and not (held and other.seq > held.seq and other.status in states.UNAPPROVED)
     ]
     return joined(describe_quarantines(found for found in seen.quarantines if found.seq not in lifted), *namesakes[-3:])
 

@@ -10,7 +10,7 @@ from typing import Any
 from auditable_ledger.names import fold
 
 from .._values.copy import clone
-from .._values.diff import as_number, differences, plain, same, value_at
+from .._values.diff import Path, as_number, differences, plain, same, value_at
 from .._values.digest import fingerprint
 from .._values.encode import capture
 from .._values.unavailable import Unavailable, noting_uses
@@ -33,23 +33,26 @@ async def is_shown(
     state = action.after
     without = await _rewound(runner, rewind, action, state)
     for alias in aliases:
-        was, now = plain(before[alias]), _plain(state[alias])
-        moved = list(differences(now, _plain(without[alias]))) if without else []
-        if effect := [
-            (path, value, undone) for path, value, undone in moved if not (_is_now(value) and _is_now(undone))
-        ]:
+        recorded = capture(state[alias])
+        was, now = plain(before[alias]), plain(recorded)
+        has_hidden_parts = any(tag == "lost" for _, tag, *_ in recorded.marks)
+        if without and (effect := _changes(now, plain(capture(without[alias])))):
             shown = all(_has_moved(value_at(was, path), value, undone) for path, value, undone in effect)
-        elif moved:  # only a timestamp, which a source that lags may move too
-            shown = False
-        elif without is None or _digest(without[alias]) != _digest(state[alias]):
-            # All that can be told is whether it has changed.
-            shown = _digest(state[alias]) != _digest(action.before[alias]) if whole else any(differences(was, now))
+        elif has_hidden_parts and (without is None or _digest(without[alias]) != _digest(state[alias])):
+            shown = whole and _digest(state[alias]) != _digest(action.before[alias])
+        elif without is None:  # all that can be told is whether it has changed
+            shown = bool(_changes(was, now))
         else:  # nothing to take out: it lags, unless the rewind has no business with this resource
             unread = Unavailable(alias)
             shown = (await _rewound(runner, rewind, action, state | {alias: unread}) or {}).get(alias) is unread
         if not shown:
             return False
     return True
+
+
+def _changes(old: Any, new: Any) -> list[tuple[Path, Any, Any]]:
+    """Less the time of the reading, which a source that lags moves too."""
+    return [(path, a, b) for path, a, b in differences(old, new) if not (_is_now(a) and _is_now(b))]
 
 
 def _has_moved(was: Any, now: Any, undone: Any) -> bool:
@@ -79,10 +82,6 @@ async def _rewound(runner: Runner, rewind: Rewind, action: Action, state: State)
         if not needed and isinstance(result, dict) and result.keys() >= state.keys():
             return dict(dict.items(result))
     return None
-
-
-def _plain(value: Any) -> Any:
-    return plain(capture(value, []))
 
 
 def _digest(value: Any) -> str:

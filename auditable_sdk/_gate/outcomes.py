@@ -33,6 +33,7 @@ _LONGEST_JSON = 1 << 16
 _MOST_ITEMS = 1000
 _ERROR_NAMES = "error", "errors", "iserror", "is_error", "returncode"
 _FIELD_NAMES = *_ERROR_NAMES, "isError", "ok", "success", "status", "status_code", "statuscode", "statusCode"
+_ABOUT_A_PAGE = re.compile(r"^(object|url|kind|ok|success)$|page|limit|offset|size|meta|link", re.I)
 _ABSENT: Any = object()
 
 
@@ -207,9 +208,8 @@ def _holds_nothing(data: Any) -> bool:
         return all(map(_holds_nothing, data))
     if not isinstance(data, dict):
         return not data
-    lists = [item for item in data.values() if isinstance(item, list)]
-    has_an_id = any(item and re.search("(^|_)id$|I[dD]$", name) for name, item in data.items())
-    return all(map(_holds_nothing, data.values())) or (bool(lists) and not any(lists) and not has_an_id)
+    is_a_page = any(item == [] for item in data.values())
+    return all(_holds_nothing(item) or (is_a_page and _ABOUT_A_PAGE.search(name)) for name, item in data.items())
 
 
 def listed(found: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from auditable_ledger import states
 from auditable_ledger.errors import LedgerError
 from auditable_ledger.ipc.protocol import StoredAction
 
@@ -63,7 +64,7 @@ def _conflict(request: Request, prior: StoredAction) -> str:
         names = [name for name in then if then[name] != now.get(name) and name not in request.gate.ignore]
         whose = "with other arguments" + (f" ({', '.join(names)})" if names else "")
     advice = "Ask a person before you do anything else about it."
-    if prior.status in ("pending_review", "approved"):
+    if prior.status in states.MAY_RUN:
         advice = "Only that call, exactly as it was made, can run."
     return f"the key {request.key} was already used {whose}: action {prior.id} is {prior.status}. {advice}"
 

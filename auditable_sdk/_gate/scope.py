@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
-from auditable_ledger.client import fleet_leases
 from auditable_ledger.client.client import Client
 from auditable_ledger.errors import Unavailable
 from auditable_ledger.ipc.leases import Holder
@@ -66,7 +65,7 @@ class Held(entered):
         self._client, self._holder, self.waited = client, holder, waited
 
     def __exit__(self, *_: object) -> None:
-        fleet_leases.release(self._client, self._holder)
+        self._client.release(self._holder)
         super().__exit__()
 
 
@@ -106,10 +105,10 @@ async def acquire(
                     why = "by a call that cannot go on while this thread waits. Make this gate async, or use a thread"
                     raise Leased(taken, f"is leased {why}")
                 if taken is None and client.directory.store:
-                    elsewhere = await runner.blocking(fleet_leases.extend, client, holder, names, settling, patience)
+                    elsewhere = await runner.blocking(client.lease_in_fleet, holder, names, settling, patience)
                     if elsewhere:
                         taken, by = elsewhere.name, elsewhere.by
-                        fleet_leases.release(client, holder)
+                        client.release(holder)
             except OSError as error:
                 message = f"leases in {client.directory} cannot be taken: {error}. Check its permissions."
                 raise Unavailable(message) from None
@@ -121,7 +120,7 @@ async def acquire(
             pause = min(pause * 1.5, 0.01)
         return Held(client, holder, waited=pause > _FIRST_PAUSE)
     except BaseException:
-        fleet_leases.release(client, holder)
+        client.release(holder)
         raise
 
 

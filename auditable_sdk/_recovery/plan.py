@@ -10,7 +10,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from auditable_ledger import clock
+from auditable_ledger import clock, states
 from auditable_ledger.ipc import protocol
 from auditable_ledger.ipc.protocol import Summary
 from auditable_ledger.tlog.record import Value
@@ -185,9 +185,6 @@ class Planner:
         return False
 
 
-_UNCERTAIN = "running", "in_doubt", "compensating", "compensation_failed"
-
-
 class Shown(enum.Enum):
     YES = enum.auto()
     NO = enum.auto()
@@ -231,7 +228,7 @@ async def check(planner: Planner, recorded: Recorded, unsettled: Sequence[Record
     nearby = [other for other in unsettled if resources.intersection(other.writes) and not other.stored.shadow]
     await _check_open_questions(planner, recorded, nearby)
     for other in nearby:
-        if other.stored.status in _UNCERTAIN:
+        if other.stored.status in states.UNCERTAIN:
             raise NeedsPerson(f"{other.stored.gate} ({other.id}) is in the way, and is {other.stored.status}")
     _check_nesting(recorded, [*planner.standing, *unsettled])
     await _check_compensations(planner, recorded, [other for other in nearby if is_unconfirmed(other)])
@@ -281,12 +278,12 @@ async def _check_compensations(planner: Planner, recorded: Recorded, earlier: li
 async def _check_history(planner: Planner, recorded: Recorded) -> None:
     """The action must still pass on the world as it was. If not, it is not the world that changed."""
     action, moments = recorded.action, recorded.moments
-    states = {"today's policy fails on the state in which it ran, so the policy changed": action.before}
+    tests = {"today's policy fails on the state in which it ran, so the policy changed": action.before}
     # With a rewind, the effect is declared; a reading that is late or missing can add nothing to that.
     if recorded.reads and not (gate_of(recorded).rewind and ("late" in moments or "after" not in moments)):
         fault = "the policy fails on the state just after it ran, once rewound, so it has an undeclared effect"
-        states[fault] = await planner.live.rewound(recorded, action.after)
-    for fault, state in states.items():
+        tests[fault] = await planner.live.rewound(recorded, action.after)
+    for fault, state in tests.items():
         opinion = await planner.live.ask(planner.policy(recorded), state, recorded)
         if opinion.answer is Answer.FAILS:
             raise NeedsPerson(f"{fault} ({opinion.reason})")

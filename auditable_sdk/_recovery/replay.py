@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass, field
 
-from auditable_ledger import clock
+from auditable_ledger import clock, states
 from auditable_ledger.ipc.protocol import Summary
 
 from .._config import settings
@@ -77,7 +77,7 @@ async def _retry(runner: Runner, policy: Policy, recorded: Recorded) -> tuple[Ve
         return None, WAS_ERASED
     if recorded.reads.keys() - recorded.moments["before"].keys():
         return None, "its state was never read"
-    if recorded.detail.quarantines and recorded.stored.status in ("pending_review", "approved", "rejected"):
+    if recorded.detail.quarantines and recorded.stored.status in states.HELD:
         return None, "a quarantine held it, whatever the policy said"
     # As the gate saw it: before the effect, and approved only if the approval came before the verdict.
     by = None if recorded.stored.status == "approved" else recorded.stored.approved_by

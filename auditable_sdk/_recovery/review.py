@@ -5,6 +5,7 @@ With `rev`, the action's `actions.rev` when the person was shown it, it is also 
 
 from typing import Any
 
+from auditable_ledger import states
 from auditable_ledger.errors import Conflict
 from auditable_ledger.tlog.record import Change, Detail, Entry, Status
 
@@ -16,8 +17,6 @@ from .._gate.runner import Runner
 from .._values.diff import describe_changes
 from .._values.encode import capture, capture_text
 from .rewind import Live, Obstacle
-
-_IN_DOUBT = "in_doubt", "compensation_failed"
 
 
 def approve(action_id: str, *, by: str, note: str | None = None, rev: int | None = None) -> None:
@@ -47,7 +46,7 @@ def _decide(
     with journal.reaching_ledger():
         recorded = _as_shown(action_id, rev)
         stored = recorded.stored
-        if stored.status in _IN_DOUBT:
+        if stored.status in states.IN_DOUBT:
             raise ValueError(f"action {stored.id} is {stored.status}: the question is whether it happened. Resolve it.")
         if not stored.in_review:
             raise ValueError(f"action {stored.id} is {stored.status}, and has no open review.")
@@ -113,7 +112,7 @@ def resolve(
             kind, change.status, change.review = "compensation", "compensated", "reversed"
             change.confirmed = stored.status == "committed"
             detail.reason = f"{by} reversed it by hand"
-        elif stored.status not in _IN_DOUBT:
+        elif stored.status not in states.IN_DOUBT:
             raise ValueError(f"action {stored.id} is {stored.status}, so there is no doubt to resolve.")
         else:
             change.review, parts["result"] = ("happened", capture(result)) if happened else ("did_not_happen", None)

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from auditable_ledger import clock
+from auditable_ledger import clock, states
 from auditable_ledger.errors import Conflict
 from auditable_ledger.ipc import protocol
 from auditable_ledger.ipc.protocol import Quarantine, StoredAction, Summary
@@ -310,14 +310,14 @@ async def one_pass(
             log.warning("there is no ledger in %s, so there is nothing to sweep", client.directory.shown)
             return []
         summaries = await needing_attention(runner, clock.now())
-        doubts = [summary for summary in summaries if summary.status in ("in_doubt", "compensation_failed")]
+        doubts = [summary for summary in summaries if summary.status in states.IN_DOUBT]
         for summary in doubts:
             work = functools.partial(settle, runner, results, summary.id, dry_run)
             await under_lease(Group([summary]), work, settling=True)
         if doubts:
             summaries = await needing_attention(runner, clock.now())
         reverser = Reverser(runner, results, dry_run, cap, should_stop)
-        for group in connected([summary for summary in summaries if summary.status in ("committed", "compensated")]):
+        for group in connected([summary for summary in summaries if summary.status in states.DONE]):
             await under_lease(group, functools.partial(reverser.judge, group))
         # Last, so that they are judged on the state that the reversals left. Each takes its own leases.
         for summary in summaries if run_approved and not dry_run else []:

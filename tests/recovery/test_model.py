@@ -158,7 +158,9 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):
+            nonlocal provider
             super().__init__()
+            provider = Provider()
             sidecar.clock.advance("31d")  # ends the watches of earlier histories
             self.model, self.team = Model(), f"team{next(teams)}"
             self.in_state, self.gates = self.model.in_state, {}
@@ -220,7 +222,7 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
                 self.call(invoice)
 
         @precondition(lambda self: self.model.left >= 400 and not self.model.busy)
-        @rule(mishap=st.sampled_from([None, *MISHAPS]), lags=st.booleans(), has_succeeded=st.booleans())
+        @rule(mishap=st.sampled_from([*MISHAPS, None]), lags=st.booleans(), has_succeeded=st.booleans())
         def pay_unreliably(self, mishap, lags, has_succeeded):
             """As much as needs no approval, so that a next payment often would not fit."""
             lands, reply = MISHAPS.get(mishap, ("now", None))
@@ -240,6 +242,20 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
             else:
                 self.model.state[invoice] = "flying" if lands == "late" else "unsent"
             seen[mishap] += 1
+
+        @precondition(lambda self: self.model.left >= 400 and not self.model.busy)
+        @rule(mishap=st.sampled_from([None, "lost reply", "lost reply, lands late"]), amount=amounts)
+        def pay_while_the_source_lags(self, mishap, amount):
+            self.pay_unreliably(mishap, True, False)
+            if mishap == "lost reply, lands late":
+                self.retry(0)
+            self.land()
+            self.pay(amount)
+
+        @precondition(lambda self: self.model.left >= 1200 and not self.model.busy)
+        @rule()
+        def pay_over_the_limit(self):
+            self.pay(1200)
 
         @precondition(lambda self: self.in_state("flying"))
         @rule()
@@ -310,6 +326,19 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
             for state, status in ("paid", "committed"), ("refunded", "compensated"), ("held", "pending_review"):
                 assert column(sql, f"pay/{self.team}-%", status) == sorted(self.in_state(state))
 
+    # Each mishap in each form, with another payment and a retry at each stage.
+    for mishap, lags, has_succeeded in itertools.product([None, *MISHAPS], [False, True], [False, True]):
+        rare = Machine()
+        rare.cut(1500)  # what is left covers this payment or the next, but not both
+        rare.pay_unreliably(mishap, lags, has_succeeded)
+        for step in rare.sweep_too_early, rare.land, rare.catch_up, rare.let_settle_pass:
+            step()
+            rare.pay(900)
+            rare.retry(len(rare.model.amount) - 1)
+            rare.the_bank_agrees()
+        rare.teardown()
+    seen.clear()  # the random walk must meet them too
+
     rare = Machine()  # what a random walk may miss
     rare.pay(2000)
     rare.approve(True)
@@ -322,17 +351,7 @@ def test_the_gate_does_what_the_model_does(sidecar, payments):
         rare.sweep(point)
         rare.top_up(1000)
     rare.teardown()
-    for mishap, lags, has_succeeded in itertools.product([None, *MISHAPS], [False, True], [False, True]):
-        rare = Machine()
-        rare.cut(1500)  # what is left covers this payment or the next, but not both
-        rare.pay_unreliably(mishap, lags, has_succeeded)
-        for step in rare.sweep_too_early, rare.land, rare.catch_up, rare.let_settle_pass:
-            step()
-            rare.pay(900)
-            rare.retry(len(rare.model.amount) - 1)
-            rare.the_bank_agrees()
-        rare.teardown()
-    run_state_machine_as_test(Machine, settings=settings(max_examples=40, stateful_step_count=25))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=100, stateful_step_count=25))
     assert verified().gaps == []
     reached = (
         "run",

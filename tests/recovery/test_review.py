@@ -58,7 +58,8 @@ def test_an_approval_runs_the_call_once(shop):
     assert statuses() == ["approved"] and shop.bought == []
     stop_ledger()
     assert [shop.buy(1, "tea", [[10]]) for _ in range(3)] == ["bought"] * 3
-    assert shop.bought == [(1, [[10]])] and shop.approvers == [None, "dana" if shop.looks else None]
+    # A policy that looked at the approval is asked again without it, to see that its question is the same.
+    assert shop.bought == [(1, [[10]])] and shop.approvers == ([None, "dana", None] if shop.looks else [None, None])
     assert audit.query("select action_id, status, approved_by from actions") == [
         {"action_id": held, "status": "committed", "approved_by": "dana"}
     ]

@@ -90,6 +90,8 @@ def test_an_erased_doubt_or_held_call_never_pays_twice(ledger):
     assert "reconcile needs a value" in doubt.reason and "make the call again" in approved.error
     assert traces("Zelda") == 0 and calls == ["Zelda"] and len(run_json("review", "list")) == 1
     audit.resolve(doubt.action_id, happened=True, result="sent", by="dana")
+    pytest.raises(audit.ReviewRequired, held, "Zelda")  # what dana was asked went with the erasure
+    audit.approve(waiting, by="dana")
     held("Zelda"), held("Zelda")
     assert unsure("Zelda") == "sent" and calls == ["Zelda", "Zelda"] and verified()
 
