@@ -49,7 +49,7 @@ def hosts(as_json: bool) -> None:
     """List the fleet's hosts and keys."""
     _require_fleet()
     directory = existing_ledger().directory
-    from auditable_ledger.postgres.roster import roster
+    from auditable_ledger.postgres.hosts import roster
 
     output.rows(map(dataclasses.asdict, roster(directory) if directory.has_tables() else []), as_json, "No hosts yet.")
 

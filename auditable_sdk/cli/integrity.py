@@ -21,7 +21,7 @@ from . import output
 from .common import BadInput, CheckFailed, existing_ledger
 
 if TYPE_CHECKING:
-    from auditable_ledger.tlog.keyring import Fleet, Lineage
+    from auditable_ledger.tlog.keyring import Fleet, Keyring
     from auditable_ledger.tlog.note import Checkpoint, VerifierKey
 
 
@@ -192,13 +192,13 @@ def bundle(run: str, path: str, checkpoints: tuple[str, ...]) -> None:
     output.echo(f"Wrote {output.text(path)}. Give its reader the output of `auditable key` by another way.")
 
 
-def _signed() -> tuple[str, "Lineage"]:
-    from auditable_ledger.audit.verify import lineage_of, snapshot
+def _signed() -> tuple[str, "Keyring"]:
+    from auditable_ledger.audit.verify import keyring_of, snapshot
 
     directory = existing_ledger().directory
     catch_up()
     with snapshot(directory) as store:
-        return store.note() or "", lineage_of(store)
+        return store.note() or "", keyring_of(store)
 
 
 def latest_checkpoint() -> tuple[str, "Checkpoint"]:

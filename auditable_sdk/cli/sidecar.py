@@ -166,9 +166,9 @@ def restore(backup: str) -> None:
     client.directory.on_create = lambda: None
     try:
         if isinstance(client.directory, FleetDirectory):
-            from auditable_ledger.postgres import restoring
+            from auditable_ledger.audit.backup import restore_to_fleet
 
-            verified = restoring.restore(source, client.directory)
+            verified = restore_to_fleet(source, client.directory)
         else:
             verified, aside = restore(source, client.directory, client.stop)
     except ValueError as error:

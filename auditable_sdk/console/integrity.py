@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from auditable_ledger import clock, saved
-from auditable_ledger.audit.verify import lineage_of, snapshot
+from auditable_ledger.audit.verify import keyring_of, snapshot
 from auditable_ledger.errors import LedgerError, VerificationError
 from auditable_ledger.tlog.keyring import fleet_of
 from auditable_ledger.tlog.note import BadNote
@@ -26,7 +26,7 @@ def _signed(site: Site) -> Row:
         return {}
     try:
         with snapshot(site.directory) as store:
-            note, lineage = store.note() or "", lineage_of(store)
+            note, lineage = store.note() or "", keyring_of(store)
         keys = [*map(str, lineage.keys)]
         return {"note": note, "checkpoint": lineage.open(note), "keys": keys, "fleet": fleet_of(lineage)}
     except (BadNote, VerificationError) as error:

@@ -31,7 +31,7 @@ from .ipc.protocol import Reply
 from .server.ingest import Targets
 from .server.publish import Publisher
 from .server.service import BATCHES_BESIDE_GATES, LARGE_BATCH, Service
-from .sqlite.service import SoloService
+from .sqlite.service import SqliteService
 from .tlog.record import RECORD_BYTES, encode
 
 
@@ -184,7 +184,7 @@ class Server:
             stack.callback(self._service.close)
             if self._mode == "sidecar":  # the process is its own
                 _tune_process()
-                self._service.hauler.helper = stack.enter_context(ThreadPoolExecutor(1))
+                self._service.reader.helper = stack.enter_context(ThreadPoolExecutor(1))
             leases_of(self._directory).is_free("")  # makes the file, which another user's client could not
             self._peers = stack.enter_context(contextlib.closing(Peers(self._hear)))
             with self._peers.listening(self._directory, self._is_at_home):
@@ -377,7 +377,7 @@ def _tune_process() -> None:
 
 def _service_for(directory: Directory) -> Service[Any]:
     if directory.store is None:
-        return SoloService(directory)
+        return SqliteService(directory)
     from .postgres.service import FleetService
 
     return FleetService(directory)

@@ -9,12 +9,12 @@ import time
 
 import httpx
 from msgspec import Raw
-from report import heading, ratio
 
 from auditable_ledger import clock
 from auditable_ledger.directory import Directory
-from auditable_ledger.sqlite.sequencer import SoloWriter
+from auditable_ledger.sqlite.sequencer import SqliteWriter
 from auditable_ledger.tlog.record import Body, Change, Detail, Entry, Step, Touch
+from report import heading, ratio
 
 RUN_RECORDS = 20
 LONG_RUN = 5000
@@ -48,7 +48,7 @@ def action(run, number, is_open):
 def build(directory, size):
     """A long run, then runs of twenty records with one action each. All but the open reviews grow with `size`."""
     directory.create()
-    writer, runs = SoloWriter(directory), (size - LONG_RUN) // RUN_RECORDS
+    writer, runs = SqliteWriter(directory), (size - LONG_RUN) // RUN_RECORDS
     entries = [call("long", f"account/{number % 50}") for number in range(LONG_RUN)]
     for number in range(runs):
         run, is_open = f"run-{number}", number % (runs // OPEN_REVIEWS + 1) == 1

@@ -7,15 +7,15 @@ import sys
 import time
 
 from msgspec import Raw
-from report import heading, megabytes, ratio
 
 from auditable_ledger import clock
 from auditable_ledger.audit import bundle
 from auditable_ledger.client.client import Client
 from auditable_ledger.directory import Directory
 from auditable_ledger.ipc import protocol
-from auditable_ledger.sqlite.sequencer import SoloWriter
+from auditable_ledger.sqlite.sequencer import SqliteWriter
 from auditable_ledger.tlog.record import Body, Detail, Entry, Step, Touch
+from report import heading, megabytes, ratio
 
 RUN_RECORDS = 20
 VERIFY = """
@@ -32,7 +32,7 @@ input()
 def build(directory, size):
     """Calls of about 1 KB, twenty to a run. The run `sample` is spread over the whole ledger: its worst case."""
     directory.create()
-    writer, args = SoloWriter(directory), Raw(json.dumps({"text": "word " * 200}).encode())
+    writer, args = SqliteWriter(directory), Raw(json.dumps({"text": "word " * 200}).encode())
     for first in range(0, size, 2000):
         entries = []
         for number in range(first, first + 2000):

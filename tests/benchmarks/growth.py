@@ -6,14 +6,14 @@ import statistics
 from collections import defaultdict
 
 from msgspec import Raw
-from report import heading, ratio, stop_ledger
 from subjects import PAYLOADS
 from workers import Worker, ingest
 
 from auditable_ledger import clock
 from auditable_ledger.directory import Directory
-from auditable_ledger.sqlite.sequencer import SoloWriter
+from auditable_ledger.sqlite.sequencer import SqliteWriter
 from auditable_ledger.tlog.record import Body, Change, Detail, Entry, Step, Touch, encode
+from report import heading, ratio, stop_ledger
 
 CLIENTS = 4
 ROUNDS = 5
@@ -46,7 +46,7 @@ def run_of(number):
 
 def build(directory, runs):
     directory.create()
-    with contextlib.closing(SoloWriter(directory)) as writer:
+    with contextlib.closing(SqliteWriter(directory)) as writer:
         for first in range(0, runs, 100):
             assert not writer.commit([entry for number in range(first, first + 100) for entry in run_of(number)])
 

@@ -5,22 +5,23 @@ A copy carries a mark. However it is put back, by `restore` or by hand, the writ
 """
 
 import contextlib
-import fcntl
 import os
 import shutil
 import sqlite3
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-from .. import clock, faults
+from .. import faults
 from ..address import STORE_VARIABLE
 from ..directory import Directory, sync_directory
 from ..errors import LedgerError, VerificationError
+from ..postgres.directory import FleetDirectory
 from ..schema.chain import Walk
+from ..schema.integrity import Verified, verify_store
+from ..sqlite.sequencer import no_writer, set_aside
 from ..sqlite.store import SqliteStore, connect_as_stored, connect_empty
-from .verify import Verified, snapshot, verify, verify_store
+from .verify import snapshot, verify
 
 _MARK = b"This is a backup. Nothing is written to it until `auditable ledger recover` has run.\n"
 
@@ -90,7 +91,7 @@ def back_up(directory: Directory, target: Path, *, with_key: bool) -> Verified:
     return verified
 
 
-def checked_backup(source: Directory, directory: Directory) -> Verified:
+def _checked_backup(source: Directory, directory: Directory) -> Verified:
     """Raise unless the backup is whole, and may go to this directory."""
     directory.require_usable()
     if not source.database.is_file():
@@ -114,7 +115,7 @@ def checked_backup(source: Directory, directory: Directory) -> Verified:
 
 def restore(source: Directory, directory: Directory, stop: Callable[[], object]) -> tuple[Verified, Path | None]:
     """Returns where the database that was there has gone. `stop` ends the writer."""
-    verified = checked_backup(source, directory)
+    verified = _checked_backup(source, directory)
     incoming = directory.replaced / f"incoming-{os.urandom(6).hex()}"
     incoming.mkdir(parents=True, mode=0o700)
     try:
@@ -135,30 +136,9 @@ def restore(source: Directory, directory: Directory, stop: Callable[[], object])
     return verified, aside
 
 
-def set_aside(directory: Directory) -> Path | None:
-    """Move the database to where an erasure removes it. `ledger.db` goes last: while it is there, more may be."""
-    names = "ledger.db-wal", "ledger.db-shm", "ledger.db-journal", "ledger.db"
-    if not (paths := [directory.path / name for name in names if (directory.path / name).exists()]):
-        return None
-    aside = directory.replaced / clock.now().replace(":", "")
-    directory.replaced.mkdir(mode=0o700, exist_ok=True)
-    aside.mkdir(mode=0o700, exist_ok=True)
-    for path in paths:
-        path.replace(aside / path.name)
-    sync_directory(directory.path)
-    return aside
+def restore_to_fleet(source: Directory, directory: FleetDirectory) -> Verified:
+    from ..postgres import migration  # the driver is slow to import
 
-
-@contextlib.contextmanager
-def no_writer(directory: Directory, stop: Callable[[], object], done: str) -> Iterator[None]:
-    with open(directory.open(directory.writer_lock, os.O_RDWR), "rb") as lock:
-        for _ in range(100):  # agents start it again as soon as they can
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                stop()
-                time.sleep(0.001)
-            else:
-                yield
-                return
-    raise LedgerError(f"nothing was {done}, since the ledger process keeps starting again. Stop the agents first.")
+    verified = _checked_backup(source, directory)
+    migration.restore(source, directory)
+    return verified

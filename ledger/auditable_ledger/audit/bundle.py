@@ -22,7 +22,7 @@ from ..errors import LedgerError, VerificationError
 from ..schema.chain import checked_body, checked_payload, erased_by
 from ..schema.store import Damaged, Store
 from ..tlog import merkle
-from ..tlog.keyring import Fleet, Lineage, fleet_of
+from ..tlog.keyring import Fleet, Keyring, fleet_of
 from ..tlog.note import BadNote, Checkpoint, VerifierKey, claimed_size
 from ..tlog.record import KEY_KINDS, Detail, Record, StoredBody, encode
 from .parsing import FORMAT, MOST_BYTES, Bundle, Extension, Parts, Proven, TooLarge, parsed, part
@@ -166,9 +166,9 @@ def verify(data: bytes, *, key: VerifierKey | None = None, earlier: Sequence[str
 
 def _check(bundle: Bundle, key: VerifierKey | None, earlier: Sequence[str]) -> VerifiedBundle:
     bodies = (checked_body(part(raw, Proven).body.encode(), None) for raw in bundle.records)
-    lineage = Lineage.of(next(bodies, None), (body for body in bodies if body.kind in KEY_KINDS))
-    lineage.require(key, "bundle")
-    run, checkpoint = part(bundle.run, str), _opened(lineage, part(bundle.checkpoint, str), "the bundle's checkpoint")
+    keyring = Keyring.of(next(bodies, None), (body for body in bodies if body.kind in KEY_KINDS))
+    keyring.require(key, "bundle")
+    run, checkpoint = part(bundle.run, str), _opened(keyring, part(bundle.checkpoint, str), "the bundle's checkpoint")
     seqs: list[int] = []
     bare: list[int] = []
     lines: list[str] = []
@@ -194,7 +194,7 @@ def _check(bundle: Bundle, key: VerifierKey | None, earlier: Sequence[str]) -> V
         raise VerificationError("the bundle has no record of the run that it names")
     if bare:
         raise VerificationError("its payload is missing, and no erasure accounts for that", bare[0])
-    witnessed = _check_extensions(bundle, lineage, checkpoint, earlier)
+    witnessed = _check_extensions(bundle, keyring, checkpoint, earlier)
     return VerifiedBundle(
         run,
         len(seqs),
@@ -202,10 +202,10 @@ def _check(bundle: Bundle, key: VerifierKey | None, earlier: Sequence[str]) -> V
         bisect.bisect_left(seqs, witnessed),
         checkpoint.size,
         checkpoint.root.hex(),
-        str(lineage.current),
+        str(keyring.current),
         key is not None,
         heading(run, checkpoint, len(seqs)) + lines,
-        fleet_of(lineage),
+        fleet_of(keyring),
     )
 
 
@@ -223,17 +223,17 @@ def _proven(proven: Proven, checkpoint: Checkpoint) -> tuple[Record, StoredBody]
     return Record(body.seq, leaf.hex(), body.prev_digest, proven.body, body, detail, payload), body
 
 
-def _check_extensions(bundle: Bundle, lineage: Lineage, checkpoint: Checkpoint, earlier: Sequence[str]) -> int:
+def _check_extensions(bundle: Bundle, keyring: Keyring, checkpoint: Checkpoint, earlier: Sequence[str]) -> int:
     """Returns the size of the largest of the `earlier` checkpoints."""
     roots = {checkpoint.size: checkpoint.root}
     for extension in (part(raw, Extension) for raw in bundle.extends):
-        old = _opened(lineage, extension.checkpoint, "an earlier checkpoint")
+        old = _opened(keyring, extension.checkpoint, "an earlier checkpoint")
         try:
             merkle.verify_consistency(old.size, checkpoint.size, old.root, checkpoint.root, _hashes(extension.proof))
         except merkle.BadProof as error:
             raise VerificationError(f"the ledger does not extend the checkpoint of size {old.size}: {error}") from None
         roots[old.size] = old.root
-    kept = [_opened(lineage, note, "a checkpoint that you gave") for note in earlier]
+    kept = [_opened(keyring, note, "a checkpoint that you gave") for note in earlier]
     for old in kept:
         if old.size not in roots:
             remedy = "Ask for a bundle made with `auditable bundle --checkpoint` and that file"
@@ -245,9 +245,9 @@ def _check_extensions(bundle: Bundle, lineage: Lineage, checkpoint: Checkpoint, 
     return max((old.size for old in kept), default=0)
 
 
-def _opened(lineage: Lineage, note: str, name: str) -> Checkpoint:
+def _opened(keyring: Keyring, note: str, name: str) -> Checkpoint:
     try:
-        return lineage.open(note)
+        return keyring.open(note)
     except BadNote as error:
         raise VerificationError(f"{name} is not valid: {error}") from None
 

@@ -12,15 +12,17 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from hashlib import sha256
 from typing import TypeVar
 
 import msgspec
 
+from .. import clock
 from ..directory import Directory
 from ..errors import Busy, Conflict, Unavailable
 from ..ipc import protocol, transport
-from ..ipc.leases import leases_of
+from ..ipc.leases import ALIVE, Holder, alive, leases_of
 from ..ipc.spool import UNTAGGED, URGENT, Spool
 from ..keys import DigestKey, has_signing_key
 from ..tlog.record import RECORD_BYTES, Entry, encode
@@ -32,6 +34,7 @@ MODES = "sidecar", "embedded"
 PROBE_EVERY = 0.25
 _IDLE_CONNECTIONS = 8
 _STARTS = 3
+_WATCH_EVERY = 0.5
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _LOAD_PAGE = 200
 _AS_LONG_AS_IT_TAKES = 7 * 86400
@@ -165,6 +168,28 @@ class Client:
         pages = (action_ids[start : start + _LOAD_PAGE] for start in range(0, len(action_ids), _LOAD_PAGE))
         return [found for page in pages for found in self.ask(protocol.Load(page), list[protocol.StoredAction])]
 
+    def lease_in_fleet(
+        self, holder: Holder, names: Collection[str], settling: bool, timeout: float | None
+    ) -> protocol.Taken | None:
+        """Hold on every host what the holder has leased on this one. It must call `release`, whatever comes of this."""
+        holder.id = clock.new_id()
+        self.leases.try_acquire(holder, [alive(holder.id)])
+        step = next((name.removeprefix(ALIVE) for name in names if name.startswith(ALIVE)), None)
+        digests = {sha256(n.encode(errors="surrogatepass")).hexdigest(): n for n in names if not n.startswith(ALIVE)}
+        keys = [digest for digest, name in digests.items() if not name.startswith("resource:")]
+        within = [outer.id for outer in holder.ancestors if outer.id]
+        ask = protocol.Lease(holder.id, within, [*digests], keys, step, settling)
+        _keepalive.add(holder, self)
+        taken: protocol.Taken | None = self.ask(ask, protocol.Taken | None, timeout=timeout)  # type: ignore[arg-type]
+        if taken:
+            _keepalive.remove(holder)
+        return taken and protocol.Taken(digests[taken.name], taken.by)
+
+    def release(self, holder: Holder) -> None:
+        self.leases.release(holder)
+        if holder.id and _keepalive.remove(holder):
+            self._tell(protocol.Released())
+
     def recover(self) -> str:
         return self.ask(protocol.Recover(), str, timeout=_AS_LONG_AS_IT_TAKES)
 
@@ -286,7 +311,7 @@ class Client:
         request = protocol.Request(protocol.VERSION, msgspec.Raw(encode(ask)), expires, self._store)
         return transport.framed(encode(request))
 
-    def tell(self, ask: protocol.Operation) -> None:
+    def _tell(self, ask: protocol.Operation) -> None:
         """Send a hint, and wait for nothing. With no writer to hear it, start one."""
         with contextlib.suppress(OSError):
             if connection := transport.connect(self.directory):
@@ -366,6 +391,43 @@ def _decoded(reply: protocol.Reply, answer: type[T]) -> T:
     return msgspec.json.decode(reply.value or b"null", type=answer)
 
 
+class _KeepAlive:
+    """Starts the sidecar again while a fleet's leases are held. With none, the host would look unreachable."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._clients: dict[Holder, Client] = {}
+        self._lock = threading.RLock()
+        self._watching = False
+
+    def add(self, holder: Holder, client: Client) -> None:
+        with self._lock:
+            self._clients[holder] = client
+            if not self._watching:
+                try:
+                    threading.Thread(target=self._watch, name="auditable-keeper", daemon=True).start()
+                except RuntimeError:  # the interpreter is shutting down
+                    return
+                self._watching = True
+
+    def remove(self, holder: Holder) -> bool:
+        with self._lock:
+            return self._clients.pop(holder, None) is not None
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_WATCH_EVERY)
+            with self._lock:
+                if not (clients := set(self._clients.values())):
+                    self._watching = False
+                    return
+            for client in clients:
+                client.wake()
+
+
+_keepalive = _KeepAlive()
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 # Held while a writer is being started, since a child forked then would inherit its locks and pipes.
 _no_fork = threading.RLock()
@@ -380,6 +442,7 @@ def _before_fork() -> None:
 def _in_child() -> None:
     global _no_fork
     _no_fork = threading.RLock()
+    _keepalive.forget()
     for client in list(_clients):
         client._in_child()
 

@@ -24,7 +24,6 @@ from ..sqlite.erasure import UNFINISHED, clean_directory, erased_ranges, planned
 from ..sqlite.store import SqliteStore, scratch
 from ..tlog.record import Entry, encode
 from . import ddl
-from .loading import replace_tables
 from .sequencer import FleetWriter
 from .store import LOCK_SPACE, PostgresStore
 
@@ -75,7 +74,7 @@ class Scrub:
 
     def owes_directory(self, writer: FleetWriter) -> bool:
         """Erasures from before the fleet began were finished by then."""
-        began = min((host.seq for host in writer.lineage.hosts.values()), default=0)
+        began = min((host.seq for host in writer.keyring.hosts.values()), default=0)
         sql = f"SELECT record_id FROM records WHERE {tables.RARE} AND kind = 'erasure' AND seq + 0 > ? ORDER BY seq + 0"
         self._latest = writer.store.value(f"{sql} DESC LIMIT 1", began)
         with contextlib.suppress(FileNotFoundError):
@@ -180,7 +179,7 @@ def _remove(writer: FleetWriter, copy: SqliteStore, entries: list[Entry]) -> Non
     Walk(erasing=ranges).run(
         copy.rows(), lambda records, nodes: copy.derive_from_payloads(store.fitted(records), nodes)
     )
-    replace_tables(copy, store, tables.FROM_PAYLOADS)
+    store.fill_from(copy, tables.FROM_PAYLOADS)
     sql = """DELETE FROM payloads USING json_each(?) AS j
         WHERE seq BETWEEN (j.value::json ->> 0)::bigint AND (j.value::json ->> 1)::bigint"""
     store.db.execute(sql, (encode(ranges).decode(),))

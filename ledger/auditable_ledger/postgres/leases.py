@@ -21,15 +21,12 @@ from ..schema.questions import Standing
 from ..schema.tables import WAITING
 from ..tlog.note import VerifierKey
 from ..tlog.record import Change
+from .hosts import HEARTBEAT, SILENCE, SILENT
 from .store import LEASES_LOCK, LOCK_SPACE, PostgresStore, taking
 
-SILENCE = 5
-HEARTBEAT = 1.0
 _REST = 0.004  # a refusal is repeated from memory for so long, or waiting calls would keep the server busy
 _COURTESY = 0.03  # long enough for a waiting host to ask again
 
-# After a restart of the server, everyone gets time to come back.
-SILENT = f"greatest(h.seen_at, pg_postmaster_start_time()) < clock_timestamp() - interval '{SILENCE} s'"
 # Not a join, which may be planned as a pass over every action there has ever been.
 _FAMILY = """leases AS f WHERE (f.host_id, f.family) = (l.host_id, l.family)
     AND (SELECT status FROM actions WHERE action_id = f.action_id)"""

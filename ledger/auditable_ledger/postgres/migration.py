@@ -1,8 +1,8 @@
-"""Move a directory's SQLite ledger into PostgreSQL.
+"""Put a SQLite ledger into an empty PostgreSQL database: a directory's own, or a backup.
 
-`host.json` is the switch. Until it is there, SQLite is the ledger and the database has committed nothing. From then
-on no SQLite writer opens the directory, and whatever a crash cut short is finished by the next writer of the fleet's.
-The last step is to set `ledger.db` aside, and leave a stub in its place.
+In a migration `host.json` is the switch. Until it is there, SQLite is the ledger and the database has committed
+nothing. From then on no SQLite writer opens the directory, and whatever a crash cut short is finished by the fleet's
+next writer. The last step is to set `ledger.db` aside.
 """
 
 import contextlib
@@ -13,19 +13,23 @@ from pathlib import Path
 
 from .. import faults
 from ..address import STORE_VARIABLE
-from ..audit.backup import no_writer, set_aside
-from ..audit.verify import lineage_of, snapshot, verify_store
 from ..directory import Directory, sync_directory
 from ..errors import Unavailable, VerificationError
 from ..ipc.leases import leases_of
+from ..keys import DigestKey
 from ..schema import tables
+from ..schema.chain import Walk
+from ..schema.integrity import IS_BACKUP, verify_store
 from ..schema.store import Store
-from ..server.signing import Custody
+from ..server.signing import SigningKey
+from ..sqlite.sequencer import no_writer, set_aside
+from ..sqlite.store import scratch
+from ..sqlite.store import snapshot as sqlite_snapshot
+from ..tlog.keyring import Keyring
 from .directory import STUB_BYTES, FleetDirectory
-from .identity import identity_of, saved_identity
-from .loading import alone_in, digest_secret, load, origin_in, require_founder
+from .hosts import HostKey, identity_of, saved_identity
 from .sequencer import FleetWriter
-from .store import PostgresStore
+from .store import PostgresStore, snapshot
 from .upgrade import open_store
 
 _WITHOUT_STORE = f"with {STORE_VARIABLE} unset"
@@ -40,20 +44,15 @@ class Migrated:
     aside: Path | None
 
 
-class _Source(Directory):
-    def require_usable(self) -> None:
-        """It is only read, on either side of the switch."""
-
-
 def migrate(directory: FleetDirectory, stop: Callable[[], object]) -> Migrated:
     """`stop` ends the directory's writer."""
     if not directory.holds_sqlite_ledger():
         if not (directory.host.exists() and directory.has_tables()):
             raise ValueError(f"{directory} holds no SQLite ledger. Name its directory with --dir or AUDITABLE_DIR.")
         with snapshot(directory) as store:
-            if origin_in(store) != _origin(directory):
+            if _origin_in(store) != _origin(directory):
                 raise ValueError(f"{directory} belongs to another ledger than the one in {directory.shown}.")
-            return Migrated(store.head()[0], str(lineage_of(store).current), None)
+            return Migrated(store.head()[0], str(store.keyring().current), None)
     if not directory.is_ours():
         raise ValueError(f"{directory} belongs to another user. Run this as them.")
     with leases_of(directory).all_taken() as taken:
@@ -68,8 +67,8 @@ def migrate(directory: FleetDirectory, stop: Callable[[], object]) -> Migrated:
 def finish(directory: FleetDirectory) -> Migrated:
     """Call it with the directory's writer lock held."""
     begun = saved_identity(directory)
-    with contextlib.closing(open_store(directory.store)) as target, alone_in(target):
-        found = origin_in(target)
+    with contextlib.closing(open_store(directory.store)) as target, target.alone():
+        found = _origin_in(target)
         if not (begun and found and found == _origin(directory)):
             if begun and begun.store != directory.shown:  # it may have arrived there
                 raise Unavailable(f"{directory} was being moved to {begun.store}. Set {STORE_VARIABLE} to that.")
@@ -81,7 +80,7 @@ def finish(directory: FleetDirectory) -> Migrated:
             _move(directory, target)
     faults.point("migrate.after_commit")
     with contextlib.closing(FleetWriter(directory)) as writer:  # which writes the records that open it to hosts
-        size, key = writer.frontier.size, str(writer.lineage.current)
+        size, key = writer.frontier.size, str(writer.keyring.current)
     faults.point("migrate.after_founding")
     aside = set_aside(directory)
     _leave_stub(directory)
@@ -104,7 +103,7 @@ def _origin(directory: Directory) -> str:
 
 def _is_whole(directory: Directory) -> bool:
     """Whether the SQLite database has all that this directory ever signed."""
-    with contextlib.suppress(VerificationError), snapshot(_Source(directory.path)) as source:
+    with contextlib.suppress(VerificationError), sqlite_snapshot(directory) as source:
         return source.note() == directory.read_checkpoint()
     return False
 
@@ -132,10 +131,10 @@ def _move(directory: FleetDirectory, target: PostgresStore) -> None:
         )
     kept = {f"the checkpoint in {directory.checkpoint}": directory.read_checkpoint() or ""}
     try:
-        with snapshot(_Source(directory.path)) as source:
+        with sqlite_snapshot(directory) as source:
             verify_store(source, kept)
             _require_keys(directory, source)
-            load(source, target, digest_secret(source, directory))
+            _load(source, target, _digest_secret(source, directory))
     except VerificationError as error:
         raise VerificationError(
             f"nothing was moved, since the ledger does not verify: {error}. See to that {_WITHOUT_STORE}"
@@ -146,11 +145,77 @@ def _move(directory: FleetDirectory, target: PostgresStore) -> None:
 
 
 def _require_keys(directory: FleetDirectory, source: Store) -> None:
-    lineage = lineage_of(source)
-    if lineage.in_fleet:
+    keyring = source.keyring()
+    if keyring.in_fleet:
         raise Unavailable(f"{directory} is a copy of a fleet's ledger. Give it to `auditable ledger restore`.")
-    if Custody(directory).signer(lineage)[1]:
+    if SigningKey(directory).signer(keyring)[1]:
         raise Unavailable(
             f"nothing was moved, since a rotation is not recorded. Run `auditable ledger recover` {_WITHOUT_STORE}."
         )
-    require_founder(lineage, directory)
+    _require_founder(keyring, directory)
+
+
+def restore(source: Directory, directory: FleetDirectory) -> None:
+    """Load a backup that has been verified. Every host refuses it until `ledger recover`."""
+    with (
+        sqlite_snapshot(source) as backup,
+        contextlib.closing(open_store(directory.store)) as target,
+        target.alone(),
+    ):
+        if _origin_in(target):
+            raise Unavailable(
+                f"nothing was restored, since {directory.shown} holds a ledger. Restore into an empty database or "
+                "schema; to keep the address, rename the old one and make it anew."
+            )
+        secret, keyring = _digest_secret(backup, source, directory), backup.keyring()
+        takes_key = HostKey.in_hand(directory) is None and source.signing_key.exists()
+        if not keyring.in_fleet:
+            _require_founder(keyring, source if takes_key else directory)
+        # What the directory still has is newer. With a checkpoint, its agents begin no new ledger meanwhile.
+        if takes_key:
+            directory.publish(directory.signing_key, source.signing_key.read_bytes(), 0o600)
+        directory.publish(directory.checkpoint, (backup.note() or "").encode(), directory.mode())
+        _load(backup, target, secret)
+        target.db.execute("UPDATE ledger_state SET damage = ?", (IS_BACKUP,))
+        faults.point("restore.before_database")
+
+
+def _origin_in(store: Store) -> str | None:
+    """The name of the ledger that it holds."""
+    return ((store.note() or "").partition("\n")[0] or "one that is damaged") if store.head()[0] else None
+
+
+def _digest_secret(source: Store, *directories: Directory) -> str:
+    first = source.first_body()
+    for directory in directories:
+        with contextlib.suppress(FileNotFoundError, UnicodeError):
+            secret = directory.digest_key.read_bytes().strip()
+            if first and (first.facts or {}).get("digest_key") == DigestKey(secret).fingerprint:
+                return secret.decode()
+    raise Unavailable(
+        f"{directories[0].digest_key} is missing, or is not the key that the ledger began with. "
+        "It recognises spent keys, so restore it first."
+    )
+
+
+def _require_founder(keyring: Keyring, directory: Directory) -> None:
+    """Only its own key can make a ledger a fleet's. Without that, it would arrive and never be written again."""
+    key = HostKey.in_hand(directory)
+    if key is None or key.public_key().public_bytes_raw() != keyring.current.public:
+        raise Unavailable(
+            f"only the ledger's own key, {keyring.current}, can open it to a fleet, and this process has "
+            f"{'another' if key else 'none'}. Supply that key, or put it at {directory.signing_key}."
+        )
+
+
+def _load(source: Store, target: PostgresStore, secret: str) -> None:
+    """The source has been verified. Its derived tables may be an older release's, so they are built again."""
+    for table in "ledger_secret", "leases", "erasing":
+        target.db.execute(f"DELETE FROM {table}")
+    target.fill_from(source, tables.EVIDENCE)
+    with scratch() as derived:
+        Walk().run(source.rows(), lambda records, nodes: derived.derive(target.fitted(records), nodes))
+        target.fill_from(derived, tables.DERIVED_ORDER)
+    target.db.execute("INSERT INTO ledger_secret VALUES (0, ?)", (secret,))
+    target.db.execute("UPDATE ledger_state SET damage = NULL")
+    target.db.script(f"ANALYZE {', '.join([*tables.EVIDENCE, *tables.DERIVED_ORDER])}")

@@ -7,19 +7,18 @@ them, the loss of whatever was signed before it. A host that meets one adds its 
 import contextlib
 
 from .. import clock
-from ..audit.verify import first_difference
 from ..errors import Unavailable, VerificationError
 from ..schema import tables
 from ..schema.chain import Walk
+from ..schema.integrity import first_difference
 from ..schema.store import Store
 from ..server.sequencer import Batch
 from ..sqlite.recovery import loss_facts, what_was_done
 from ..sqlite.store import scratch
-from ..tlog.keyring import Lineage
+from ..tlog.keyring import Keyring
 from ..tlog.note import BadNote, Checkpoint, claimed_size
 from ..tlog.record import Body, Entry
 from . import catalog, ddl
-from .loading import alone_in, replace_tables
 from .sequencer import FleetWriter
 from .store import PostgresStore
 
@@ -29,13 +28,13 @@ _FOR_ALL = " Admissions and revocations among them are forgotten too. The other 
 def recover(writer: FleetWriter) -> str:
     """Returns a sentence that says what was done. The writer must be opened afresh."""
     store, outside = writer.store, writer.directory.read_checkpoint()
-    with alone_in(store), scratch() as derived:
+    with store.alone(), scratch() as derived:
         causes = _repair_definitions(store)
         alarm, inside = store.alarm(), store.note()
         walk = Walk(claimed_size(note or "") for note in (inside, outside))
         try:
             walk.run(store.rows(), lambda records, nodes: derived.derive(store.fitted(records), nodes))
-            writer.lineage = Lineage.of(store.first_body(), walk.key_records)
+            writer.keyring = Keyring.of(store.first_body(), walk.key_records)
         except VerificationError as error:
             raise Unavailable(f"{error}. A broken chain cannot be recovered: restore a backup first.") from None
         size = walk.frontier.size
@@ -43,7 +42,7 @@ def recover(writer: FleetWriter) -> str:
         own, kept = _opened(inside, writer), _opened(outside, writer)
         signed = any(c and c.size == size and walk.roots[size] == c.root for c in (own, kept))
         lost = [c for c in (own, kept) if c and walk.roots[c.size] != c.root]
-        if not writer.lineage.in_fleet:
+        if not writer.keyring.in_fleet:
             causes.append("the ledger was not yet a fleet's")
         if not own:
             causes.append("the checkpoint in the database is missing, or is not valid")
@@ -66,8 +65,8 @@ def recover(writer: FleetWriter) -> str:
         if is_gap:
             batch = writer.stage_statements([(writer.signer, "recover", writer.signer.key)], batch)
         store.db.execute("UPDATE ledger_state SET damage = NULL")
-    writer.lineage.extend(store.own_bodies("fleet", since=size))
-    writer.recoveries.meet(writer.lineage)
+    writer.keyring.extend(store.own_bodies("fleet", since=size))
+    writer.recoveries.meet(writer.keyring)
     writer.keep_outside(batch.note)
     return what_was_done(size, facts) + (_FOR_ALL if is_gap else "")
 
@@ -97,5 +96,5 @@ def _repair_rows(store: PostgresStore, derived: Store, size: int) -> list[str]:
     for table in tables.DERIVED_ORDER:
         if difference := first_difference(store, derived, table):
             causes.append(str(difference))
-            replace_tables(derived, store, [table])
+            store.fill_from(derived, [table])
     return causes

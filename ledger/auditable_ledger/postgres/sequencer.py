@@ -21,14 +21,13 @@ from ..schema.tables import RARE
 from ..server import signing
 from ..server.sequencer import Batch, Writer
 from ..tlog import merkle
-from ..tlog.keyring import Event, Lineage, fleet_facts
+from ..tlog.keyring import Event, Keyring, fleet_facts
 from ..tlog.merkle import Frontier
 from ..tlog.note import BadNote, Checkpoint, Signer, VerifierKey
 from ..tlog.record import KEY_KINDS, Body, Change, Detail, Entry
 from .directory import FleetDirectory
-from .identity import HostKey, Recoveries, gap_for, host_name, identity_of
+from .hosts import HostKey, ProcessRows, Recoveries, gap_for, host_name, identity_of
 from .leases import LeaseRows
-from .presence import ProcessRows
 from .store import PostgresStore
 from .upgrade import is_due, open_store, upgrade
 
@@ -55,10 +54,10 @@ class Follower(Writer):
         self.frontier, self.last_id, self._note, self._fault = Frontier(), None, "", None
         self._keys_read = 0  # ahead of the head in hand, if a locked table kept that from following
         try:
-            self.lineage = Lineage.of(self.store.first_body(), [])
+            self.keyring = Keyring.of(self.store.first_body(), [])
         except VerificationError as error:
             raise Unavailable(f"{self.directory.shown} is damaged ({error}). Restore a backup.") from None
-        self.signer = Signer(self.lineage.current.name, self._key.private)
+        self.signer = Signer(self.keyring.current.name, self._key.private)
         kept = self.directory.read_checkpoint()
         if kept and kept.startswith("auditable/") and kept.partition("\n")[0] != self.signer.key.name:
             raise NoKey(
@@ -73,7 +72,7 @@ class Follower(Writer):
         """One of the ledger's checkpoints, or one of ours from after a joining that the database has lost."""
         with contextlib.suppress(BadNote):
             return Checkpoint.open(note, self.signer.key)
-        return self.lineage.open(note)
+        return self.keyring.open(note)
 
     def _check_kept(self, note: str) -> None:
         try:
@@ -81,7 +80,7 @@ class Follower(Writer):
             fault = self._loss(kept.size, kept.root, self.frontier)
         except (BadNote, Damaged) as error:
             fault = f"the database, or the checkpoint in {self.directory}, is damaged ({error})"
-        if fault and not self.damage and self.recoveries.excuse_loss(self.lineage, self.store):
+        if fault and not self.damage and self.recoveries.excuse_loss(self.keyring, self.store):
             self._owed_gap, fault = gap_for(note, fault), None
         self._warn_others(fault)
         self._fault = self.damage = fault or self.damage
@@ -111,7 +110,7 @@ class Follower(Writer):
             try:
                 if has_rare:
                     newer = self.store.own_bodies(*KEY_KINDS, since=max(self.frontier.size, self._keys_read))
-                    self.lineage.extend(body for body in newer if body.seq < (size or 0))
+                    self.keyring.extend(body for body in newer if body.seq < (size or 0))
                     self._keys_read = size or 0
                 self._fault = self._follow(note or "", size or 0, last_id, bytes.fromhex(new_ids or ""))
             except (ValueError, Damaged, VerificationError) as error:
@@ -120,7 +119,7 @@ class Follower(Writer):
 
     def _follow(self, note: str, size: int, last_id: str | None, leaves: bytes) -> str | None:
         """Move to the database's head, if a key in force signed it and it extends the head in hand."""
-        signed, head = self.lineage.open(note), self.frontier.copy()
+        signed, head = self.keyring.open(note), self.frontier.copy()
         head.extend([leaves[start : start + 32] for start in range(0, len(leaves), 32)], LOWEST_STORED_LEVEL)
         if not leaves or (signed.size, signed.root) != (head.size, head.root()):
             head = self.store.with_nodes(lambda nodes: Frontier.load(size, nodes))
@@ -145,7 +144,7 @@ class Follower(Writer):
     def _is_current(self) -> bool:
         self.look_again()
         if not self.damage:
-            self.recoveries.meet(self.lineage)
+            self.recoveries.meet(self.keyring)
         return not self.damage
 
     def adopt(self, committed: Batch) -> None:
@@ -186,13 +185,13 @@ class FleetWriter(Follower):
             self.leases = LeaseRows(self.store, self._host.id, self.digest_key, leases_of(directory))
             self.processes = ProcessRows(self.store, self._host.id)
             # Only a migration leaves a ledger that is no fleet's yet. A second founding would break the chain for good.
-            if not (self.damage or self.lineage.in_fleet or directory.holds_sqlite_ledger()):
-                self.damage = self._fault = _UNFOUNDED if self.signer.key == self.lineage.current else None
+            if not (self.damage or self.keyring.in_fleet or directory.holds_sqlite_ledger()):
+                self.damage = self._fault = _UNFOUNDED if self.signer.key == self.keyring.current else None
             if self.damage is None:
                 self._join()
                 if self._owed_gap:
                     self.commit([self._owed_gap], own=True)
-                self.recoveries.meet(self.lineage)
+                self.recoveries.meet(self.keyring)
                 if self._note != directory.read_checkpoint():  # a resend may be about to be acknowledged
                     self.keep_outside(self._note)
             # For this host's agents, which need not reach the database.
@@ -215,7 +214,7 @@ class FleetWriter(Follower):
                 secret = os.urandom(32).hex()
                 self.store.db.execute("INSERT INTO ledger_secret VALUES (0, ?)", (secret,))
                 self.digest_key, self.signer = DigestKey(secret.encode()), signing.first_signer(self._key.private)
-                self.lineage = Lineage(self.signer.key)
+                self.keyring = Keyring(self.signer.key)
                 first = self.stage([self.genesis(self.signer.key)], Frontier(), None, own=True)
                 self.stage_statements(self.founding(), first)
                 faults.point("fleet.before_founding")
@@ -269,7 +268,7 @@ class FleetWriter(Follower):
         return self.leases.fence(change)
 
     def require_in_force(self) -> None:
-        if not self.lineage.is_in_force(self.signer.key):
+        if not self.keyring.is_in_force(self.signer.key):
             raise Unavailable(
                 f"this host's key was revoked. To join again, delete {self.directory.signing_key} or supply "
                 "another key, and run `auditable ledger stop`."
@@ -290,20 +289,20 @@ class FleetWriter(Follower):
 
     def owed(self) -> list[Statement]:
         """What the chain must still say, for this host to sign in it."""
-        lineage, signer, key = self.lineage, self.signer, self.signer.key
-        if key in lineage.revoked:
+        keyring, signer, key = self.keyring, self.signer, self.signer.key
+        if key in keyring.revoked:
             self.require_in_force()
-        if key == lineage.current and not lineage.in_fleet:
+        if key == keyring.current and not keyring.in_fleet:
             return self.founding()
         statements: list[Statement] = []
-        if key not in lineage.hosts:
-            if not lineage.may_join(key) or (self._restricts and not lineage.is_invited(key)):
+        if key not in keyring.hosts:
+            if not keyring.may_join(key) or (self._restricts and not keyring.is_invited(key)):
                 raise Unavailable(
                     f"only admitted keys may join the ledger in {self.directory.shown}. "
                     f"On a host that has joined, run `auditable ledger admit {key}`."
                 )
             statements.append((signer, "join", key))
-        if self._restricts and lineage.is_open:
+        if self._restricts and keyring.is_open:
             statements.append((signer, "close", key))
         return statements
 
@@ -320,8 +319,8 @@ class FleetWriter(Follower):
 
     def stage_statements(self, statements: list[Statement], batch: Batch) -> Batch:
         for signer, event, key in statements:
-            door = self._door() if self.lineage.is_open else None
-            facts = fleet_facts(signer, event, key, batch.last_id, self.lineage.current, door)
+            door = self._door() if self.keyring.is_open else None
+            facts = fleet_facts(signer, event, key, batch.last_id, self.keyring.current, door)
             facts |= {"host": host_name()} if event == "join" else {}
             entry = Entry(Body("fleet", clock.new_id(), clock.now(), facts=facts))
             batch = self.stage([entry], batch.frontier, batch.last_id, own=True)
@@ -334,7 +333,7 @@ class FleetWriter(Follower):
         with self.stating() as statements:
             self.require_in_force()
             old, new = self.signer, Signer(self.signer.key.name, self._key.prepare_next(to))
-            if new.key in self.lineage.hosts or new.key in self.lineage.keys or new.key in self.lineage.revoked:
+            if new.key in self.keyring.hosts or new.key in self.keyring.keys or new.key in self.keyring.revoked:
                 self._key.settle_next(adopt=False)
                 raise Unavailable(f"{to} has already signed this ledger. Rotate to a new key.")
             statements += (old, "admit", new.key), (new, "join", new.key), (new, "revoke", old.key)
@@ -347,5 +346,5 @@ class FleetWriter(Follower):
     def _settle_rotation(self) -> None:
         if private := self._key.next():
             signer = Signer(self.signer.key.name, private)
-            self._key.settle_next(adopt=signer.key in self.lineage.hosts and self.signer.key in self.lineage.revoked)
+            self._key.settle_next(adopt=signer.key in self.keyring.hosts and self.signer.key in self.keyring.revoked)
             self.signer = Signer(signer.key.name, self._key.private)

@@ -15,7 +15,7 @@ from ..tlog.note import BadNote, VerifierKey
 from . import migration
 from .directory import FleetDirectory
 from .erasure import Scrub, erase
-from .presence import present
+from .hosts import present
 from .recovery import recover
 from .sequencer import FleetWriter
 
@@ -159,17 +159,17 @@ class FleetService(Service[FleetWriter]):
 
 
 def _changes_something(writer: FleetWriter, ask: protocol.Manage, key: VerifierKey) -> bool:
-    lineage = writer.lineage
+    keyring = writer.keyring
     writer.require_in_force()
-    known = key in lineage.hosts or lineage.is_invited(key)
-    if key.name != lineage.current.name:
-        raise Unavailable(f"that key is for the ledger {key.name}, and this one is {lineage.current.name}.")
+    known = key in keyring.hosts or keyring.is_invited(key)
+    if key.name != keyring.current.name:
+        raise Unavailable(f"that key is for the ledger {key.name}, and this one is {keyring.current.name}.")
     if ask.what == "admit":
-        if key in lineage.revoked or key in lineage.keys[:-1]:
+        if key in keyring.revoked or key in keyring.keys[:-1]:
             raise Unavailable("that key was retired, which is for good. Give its host a new one.")
         return not known
     if key == writer.signer.key:
         raise Unavailable("that is this host's own key. Revoke it from another host, or run `auditable key --rotate`.")
     if not known:
         raise Unavailable("that key was never admitted, and never joined. `auditable ledger hosts` lists the keys.")
-    return key not in lineage.revoked
+    return key not in keyring.revoked

@@ -8,17 +8,20 @@ Only the speed rests on that: the answer is right for any names, since the colum
 
 import contextlib
 import operator
+import sqlite3
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from .. import clock
-from ..address import Address
-from ..errors import LedgerError, Locked, Unavailable
+from ..address import STORE_VARIABLE, Address
+from ..directory import Directory
+from ..errors import LedgerError, Locked, Unavailable, VerificationError
 from ..schema import tables
 from ..schema.projection import consequential, from_bodies, project, project_consequences
-from ..schema.store import BODIES, LOWEST_STORED_LEVEL, Prepared, Row, Store, payload_rows, record_rows
+from ..schema.store import BODIES, LOWEST_STORED_LEVEL, Damaged, Prepared, Row, Store, T, payload_rows, record_rows
+from ..sqlite.store import scratch
 from ..tlog.merkle import Node
 from ..tlog.record import Draft, Record, encode
 from . import catalog, ddl, fitting
@@ -54,8 +57,6 @@ def _possible(db: PostgresConnection, table: str, column: str, names: Iterable[s
     return possible
 
 
-T = TypeVar("T")
-
 STALL_SECONDS = 5
 # Advisory locks are known by two numbers. The first is the schema's, so that tenants never wait for each other.
 LOCK_SPACE = "(SELECT oid::int FROM pg_namespace WHERE nspname = current_schema())"
@@ -75,10 +76,24 @@ _END_STALLED = f"""SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_a
         AND datname = current_database() AND wait_event_type = 'Client' AND application_name <> 'auditable (patient)'
         AND state_change < clock_timestamp() - interval '{STALL_SECONDS} s'"""
 _FEW = 8
+_BATCH_BYTES = 1 << 20
 
 
 def taking(lock: int) -> str:
     return f"SELECT pg_advisory_xact_lock({LOCK_SPACE}, {lock})"
+
+
+def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """The driver buffers all of a COPY that the server has not yet taken, so each is kept small."""
+    batch, weight = [], 0
+    for row in rows:
+        batch.append(row)
+        weight += sum([len(value) if isinstance(value, str) else 8 for value in row])
+        if weight > _BATCH_BYTES:
+            yield batch
+            batch, weight = [], 0
+    if batch:
+        yield batch
 
 
 class PostgresStore(Store):
@@ -141,9 +156,19 @@ class PostgresStore(Store):
                 self.db.execute(_END_STALLED)
             raise
 
+    def scratch(self) -> contextlib.AbstractContextManager[Store]:
+        return scratch()
+
     def be_patient(self) -> None:
         """For the rest of this transaction, wait for any lock, and do not be taken for a host that has frozen."""
         self.db.script("SET LOCAL application_name = 'auditable (patient)'; SET LOCAL lock_timeout = 0")
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """A transaction of any length, under the log's lock."""
+        with self.transaction():
+            self.be_patient()
+            yield
 
     def version(self) -> int:
         if self._version is None:
@@ -165,6 +190,14 @@ class PostgresStore(Store):
             self.db.copy(table, [*ddl.COLUMNS[table].values()], new)
         for row in rows:
             self.db.execute(insertion(table, len(row), on_conflict), row)
+
+    def fill_from(self, source: Store, names: Iterable[str]) -> None:
+        """Replace the rows of these tables."""
+        for table in names:
+            columns = ddl.COLUMNS[table]
+            self.db.execute(f"DELETE FROM {table}")  # TRUNCATE would show older snapshots an empty table
+            for batch in _batches(source.scan(f"SELECT {', '.join(columns)} FROM {table}")):
+                self.db.copy(table, [*columns.values()], batch)
 
     def _split(self, table: str, rows: Sequence[Row]) -> tuple[Sequence[Row], Sequence[Row]]:
         """COPY is far quicker, but cannot resolve a conflict. These are the rows that can have none, and the rest."""
@@ -242,3 +275,17 @@ class PostgresStore(Store):
     def alarm(self) -> str | None:
         found: str | None = self.value("SELECT damage FROM ledger_state")
         return found
+
+
+@contextlib.contextmanager
+def snapshot(directory: Directory) -> Iterator[PostgresStore]:
+    assert directory.store
+    directory.require_usable()
+    try:
+        with contextlib.closing(PostgresStore(directory.store)) as store, store.transaction("DEFERRED"):
+            if not store.exists():
+                raise VerificationError(f"{directory.shown} holds no ledger. Check {STORE_VARIABLE}")
+            store.refuse_newer()
+            yield store
+    except (Damaged, sqlite3.Error) as error:  # the second is from a scratch ledger
+        raise VerificationError(str(error)) from None

@@ -11,7 +11,6 @@ from ..schema import tables as schema
 from ..schema.chain import Walk
 from ..sqlite.store import scratch
 from . import catalog, ddl
-from .loading import alone_in, copy_tables
 from .store import PostgresStore
 
 # Whoever could use the ledger before can use what it gains.
@@ -41,7 +40,7 @@ def is_due(store: PostgresStore) -> bool:
 def upgrade(store: PostgresStore) -> None:
     if not is_due(store):
         return
-    with alone_in(store):
+    with store.alone():
         store.forget_version()  # another host may have been first
         if is_due(store):
             _upgrade(store)
@@ -72,7 +71,7 @@ def _upgrade(store: PostgresStore) -> None:
             else:
                 db.script(now[table])
                 db.script("; ".join(sql for (sql,) in db.execute(_ACCESS, (table,))))
-        copy_tables(derived, store, [table for table in tables if table in schema.TABLES])
+        store.fill_from(derived, [table for table in tables if table in schema.TABLES])
     for index in made:
         if index not in tables and now[index].split()[4] in sound.union(tables):
             db.script(now[index])

@@ -1,15 +1,19 @@
 """What every store does. The SQL here, in `projection.py` and in `questions.py` runs on both: see `dialect.py`."""
 
 import abc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from ..errors import LedgerError
 from ..tlog.merkle import Node, parent_hash
-from ..tlog.record import Draft, Payload, Record, StoredBody, decode_body, encode
+from ..tlog.record import KEY_KINDS, Draft, Payload, Record, StoredBody, decode_body, encode
 from . import history, tables
 
+if TYPE_CHECKING:
+    from ..tlog.keyring import Keyring
+
+T = TypeVar("T")
 Row = tuple[Any, ...]
 # A table, whole rows for it, and what follows ON CONFLICT.
 Insertion = tuple[str, Sequence[Row], str]
@@ -98,6 +102,14 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def columns(self, table: str) -> list[str]: ...
 
+    @abc.abstractmethod
+    def scratch(self) -> AbstractContextManager["Store"]:
+        """A private, empty ledger in which to build the derived tables again."""
+
+    def reading_text(self, work: Callable[[], T]) -> T:
+        """Do work that reads many payloads, and that can be done twice."""
+        return work()
+
     def fit(self, name: str) -> str:
         """A name as the derived tables hold it."""
         return name
@@ -137,6 +149,12 @@ class Store(abc.ABC):
             except (ValueError, RecursionError):
                 raise Damaged(f"record {seq} cannot be read") from None
         return bodies
+
+    def keyring(self) -> "Keyring":
+        """Quick, since it goes by an index. Verifying finds the records about keys in the chain itself."""
+        from ..tlog.keyring import Keyring  # cryptography is slow to import
+
+        return Keyring.of(self.first_body(), self.own_bodies(*KEY_KINDS))
 
     def records_of(self, run: str) -> list[int]:
         sql = """SELECT seq FROM run_records WHERE run_id = ?2

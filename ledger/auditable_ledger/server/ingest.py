@@ -19,7 +19,7 @@ from zlib import crc32
 from .. import clock
 from ..directory import Directory
 from ..ipc.spool import FRAME, SEGMENT_BYTES, URGENT, run_tag
-from ..ipc.watching import Watch
+from ..system import Watch
 from ..tlog.record import SALT_BYTES, Body, Entry, decode_entry, drafted, encode
 
 SMALL_BACKLOG = 64 << 10
@@ -220,7 +220,7 @@ _MOST_WEIGHT = 4 << 20
 Portion = dict[Segment, range]
 
 
-class Haul(NamedTuple):
+class Spooled(NamedTuple):
     entries: Sequence[Entry]
     ends: dict[Segment, int]
 
@@ -238,42 +238,42 @@ def _portion(targets: Targets, limit: int, done: Mapping[Segment, int]) -> Porti
     return {segment: range(start, min(start + share, targets[segment])) for segment, start in oldest.values()}
 
 
-def _haul(portion: Portion, finish: Callable[[list[Entry]], Sequence[Entry]] = list) -> Haul:
+def _read(portion: Portion, finish: Callable[[list[Entry]], Sequence[Entry]] = list) -> Spooled:
     entries: list[Entry] = []
     ends = {}
     for segment, starts in portion.items():
         found, ends[segment] = segment.read(starts, _MOST_WEIGHT / len(portion))
         entries += found
-    return Haul(finish(entries), ends)
+    return Spooled(finish(entries), ends)
 
 
-class Hauler:
+class BatchReader:
     def __init__(self) -> None:
         # A thread that works on the next batch while this one goes to the disk.
         self.helper: Executor | None = None
-        self._ahead: tuple[Portion, Future[Haul]] | None = None
+        self._ahead: tuple[Portion, Future[Spooled]] | None = None
 
-    def take(self, targets: Targets, limit: int) -> Haul:
+    def take(self, targets: Targets, limit: int) -> Spooled:
         """A batch that brings the targets nearer. One that was read ahead will do, if it is no larger than needed."""
         ahead, self._ahead = self._ahead, None
         due = _portion(targets, limit, {})
         if ahead:
-            portion, haul = ahead
+            portion, spooled = ahead
             # It is not next if the batch before it failed, even where that one lay in earlier segments.
             is_next = all(segment in due and starts.start == segment.done for segment, starts in portion.items())
             wanted = min(limit, sum(end - segment.done for segment, end in targets.items()))
             if is_next and sum(map(len, portion.values())) <= wanted:
-                return haul.result()
-        return _haul(due)
+                return spooled.result()
+        return _read(due)
 
     def read_ahead(
-        self, last: Haul, targets: Targets, limit: int, finish: Callable[[list[Entry]], Sequence[Entry]]
+        self, last: Spooled, targets: Targets, limit: int, finish: Callable[[list[Entry]], Sequence[Entry]]
     ) -> None:
         """Begin on the batch after `last`. The helper gives its entries to `finish`."""
         if not self.helper or limit < _WORTH_READING_AHEAD:
             return
         if portion := _portion(targets, limit, last.ends):
             try:
-                self._ahead = portion, self.helper.submit(_haul, portion, finish)
+                self._ahead = portion, self.helper.submit(_read, portion, finish)
             except RuntimeError:  # no thread can be started
                 self.helper = None

@@ -18,12 +18,12 @@ from msgspec.structs import replace
 from .. import clock, faults, states
 from ..directory import Directory
 from ..errors import Conflict, LedgerError, Unavailable
-from ..ipc.watching import Watch
 from ..keys import DigestKey
 from ..schema import questions, tables
 from ..schema.questions import Standing
 from ..schema.store import LOWEST_STORED_LEVEL, Prepared, Store
-from ..tlog.keyring import Lineage
+from ..system import Watch
+from ..tlog.keyring import Keyring
 from ..tlog.merkle import Frontier
 from ..tlog.note import Signer, VerifierKey
 from ..tlog.record import OWN_KINDS, SALT_BYTES, Body, Change, Detail, Draft, Entry, chained, drafted
@@ -83,7 +83,7 @@ def foreseen(entries: list[Entry], store: Store, frontier: Frontier, last_id: st
 class Writer(abc.ABC):
     store: Store
     digest_key: DigestKey
-    lineage: Lineage
+    keyring: Keyring
     signer: Signer
     frontier: Frontier
     last_id: str | None

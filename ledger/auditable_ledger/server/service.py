@@ -16,7 +16,7 @@ from ..ipc.leases import alive, leases_of
 from ..schema import questions
 from ..schema.questions import OpenRun, Standing
 from ..tlog.record import OWN_KINDS, Body, Change, Detail, Entry, Step, encode
-from .ingest import Hauler, Intake, Targets
+from .ingest import BatchReader, Intake, Targets
 from .interruptions import Processes
 from .sequencer import Batch, Writer, foreseen
 
@@ -37,7 +37,7 @@ class Service(abc.ABC, Generic[W]):
         self._drain_problem: str | None = None
         self.lacks_key = False
         self._writer: W | None = None
-        self.hauler = Hauler()
+        self.reader = BatchReader()
         self._processes = Processes(directory)
 
     @abc.abstractmethod
@@ -108,7 +108,7 @@ class Service(abc.ABC, Generic[W]):
 
     def drain(self, targets: Targets, limit: int) -> None:
         """Commit about `limit` bytes of spooled records, shared among the processes that wrote the targets."""
-        entries, ends = haul = self.hauler.take(targets, limit)
+        entries, ends = spooled = self.reader.take(targets, limit)
 
         def read_ahead(pending: Batch) -> None:
             finish: Callable[[list[Entry]], Sequence[Entry]] = list
@@ -116,7 +116,7 @@ class Service(abc.ABC, Generic[W]):
                 finish = partial(
                     foreseen, store=writer.store, frontier=pending.frontier.copy(), last_id=pending.last_id
                 )
-            self.hauler.read_ahead(haul, targets, limit, finish)
+            self.reader.read_ahead(spooled, targets, limit, finish)
 
         try:
             with self._writing() as writer:

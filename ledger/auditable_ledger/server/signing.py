@@ -23,7 +23,7 @@ from ..directory import Directory, sync_directory
 from ..errors import NoKey, Unavailable
 from ..keys import KEY_FILE_VARIABLE, KEY_VARIABLE
 from ..saved import text_of
-from ..tlog.keyring import Lineage, endorsement_of
+from ..tlog.keyring import Keyring, endorsement_of
 from ..tlog.merkle import EMPTY_ROOT
 from ..tlog.note import Signer, VerifierKey
 from ..tlog.record import Body, Entry, encode
@@ -107,7 +107,7 @@ def begin(directory: Directory) -> None:
         directory.publish(directory.signing_key, pem(private), 0o600)
 
 
-class Custody:
+class SigningKey:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         given = supplied()
@@ -140,28 +140,28 @@ class Custody:
         """For a database that has no record 0."""
         return VerifierKey.parse(self._handovers[0].old) if self._handovers else first_signer(self._private).key
 
-    def signer(self, lineage: Lineage) -> tuple[Signer, list[Handover]]:
+    def signer(self, keyring: Keyring) -> tuple[Signer, list[Handover]]:
         """The signer, and the handovers that the chain still lacks."""
-        signer = Signer(lineage.current.name, self._private)
-        if signer.key == lineage.current:
+        signer = Signer(keyring.current.name, self._private)
+        if signer.key == keyring.current:
             return signer, []
         for index, step in enumerate(self._handovers):
-            if step.old == str(lineage.current):
+            if step.old == str(keyring.current):
                 return signer, self._handovers[index:]
-        what = "a key that was rotated out" if signer.key in lineage.keys else "not this ledger's key"
+        what = "a key that was rotated out" if signer.key in keyring.keys else "not this ledger's key"
         raise NoKey(
-            f"{self._where} is {what}. The ledger is signed by {lineage.current}. "
+            f"{self._where} is {what}. The ledger is signed by {keyring.current}. "
             "Restore or supply that key, and run `auditable ledger stop`."
         )
 
-    def hand_over(self, id: str, lineage: Lineage, size: int, root: bytes, to: Path | None) -> None:
+    def hand_over(self, id: str, keyring: Keyring, size: int, root: bytes, to: Path | None) -> None:
         """Put a new key in place: a fresh one, or a link to the file `to`. The writer then records it."""
         directory = self._directory
         if to is None and not self._ours:
             raise Unavailable("this ledger's key is supplied from outside, so supply the next one too, with --to FILE.")
         private = read_key(to) if to else Ed25519PrivateKey.generate()
-        old, new = Signer(lineage.current.name, self._private), Signer(lineage.current.name, private)
-        if new.key in lineage.keys:
+        old, new = Signer(keyring.current.name, self._private), Signer(keyring.current.name, private)
+        if new.key in keyring.keys:
             raise Unavailable(f"{to} has already signed this ledger. Rotate to a new key.")
         endorsement = old.sign(endorsement_of(new.key))
         step = Handover(id, clock.now(), str(old.key), str(new.key), endorsement, new.checkpoint(size, root))

@@ -23,7 +23,7 @@ from ..schema.chain import Walk
 from ..server.ingest import Intake
 from ..tlog.record import Body, Entry, encode
 from .selection import selection
-from .sequencer import SoloWriter
+from .sequencer import SqliteWriter
 from .store import SqliteStore
 
 UNFINISHED = "an erasure is recorded, but its text is still in the files"
@@ -38,7 +38,7 @@ class Plan(msgspec.Struct):
     follows_another: bool
 
 
-def erase(writer: SoloWriter, ask: Erase) -> Erased:
+def erase(writer: SqliteWriter, ask: Erase) -> Erased:
     """Unless it is refused or a dry run, the payloads are gone from the tables on return. `scrub` must follow."""
     report, entries = planned(writer.store, writer.digest_key, ask)
     if entries:
@@ -97,7 +97,7 @@ def clean_directory(directory: Directory, intake: Intake) -> None:
     faults.point("erase.after_spool")
 
 
-def resume(writer: SoloWriter) -> None:
+def resume(writer: SqliteWriter) -> None:
     """Call it before anything else is written."""
     try:
         plan = msgspec.json.decode(writer.directory.erasing.read_bytes(), type=Plan)
@@ -107,7 +107,7 @@ def resume(writer: SoloWriter) -> None:
         _carry_out(writer, plan)
 
 
-def _carry_out(writer: SoloWriter, plan: Plan) -> None:
+def _carry_out(writer: SqliteWriter, plan: Plan) -> None:
     store, directory = writer.store, writer.directory
     ranges = erased_ranges(plan.entries)
     try:
@@ -151,7 +151,7 @@ class Scrub:
         self.problem = f"{UNFINISHED}: {error}"
         self._next_try = time.monotonic() + _RETRY_SECONDS
 
-    def attempt(self, writer: SoloWriter, intake: Intake) -> None:
+    def attempt(self, writer: SqliteWriter, intake: Intake) -> None:
         """All that was spooled before the erasure must have been drained."""
         store, directory = writer.store, writer.directory
         if not self._rewritten:

@@ -8,16 +8,16 @@ import contextlib
 import sqlite3
 
 from .. import clock
-from ..audit.verify import verify_store
 from ..errors import Unavailable, VerificationError
 from ..schema.chain import Walk
-from ..tlog.keyring import Lineage
+from ..schema.integrity import verify_store
+from ..tlog.keyring import Keyring
 from ..tlog.note import BadNote, Checkpoint
 from ..tlog.record import Body, Entry
-from .sequencer import SoloWriter
+from .sequencer import SqliteWriter
 
 
-def recover(writer: SoloWriter) -> str:
+def recover(writer: SqliteWriter) -> str:
     """Returns a sentence that says what was done."""
     store, outside = writer.store, writer.directory.read_checkpoint()
     loss = writer.known_loss()
@@ -38,7 +38,7 @@ def recover(writer: SoloWriter) -> str:
         try:
             walk.run(store.rows(), store.derive)
             if walk.frontier.size:
-                Lineage.of(store.first_body(), walk.key_records)
+                Keyring.of(store.first_body(), walk.key_records)
         except VerificationError as error:
             raise Unavailable(f"{error}. A broken chain cannot be recovered: restore a backup first.") from None
         size = walk.frontier.size
@@ -64,7 +64,7 @@ def what_was_done(size: int, facts: dict[str, object]) -> str:
     return done if signed else f"{done} No signature covered the records that remain: the gap says so."
 
 
-def _opened(note: str | None, writer: SoloWriter) -> Checkpoint | None:
+def _opened(note: str | None, writer: SqliteWriter) -> Checkpoint | None:
     with contextlib.suppress(BadNote):
         return writer.open(note or "")
     return None

@@ -1,19 +1,22 @@
 """The only writer of a ledger in SQLite: its start, its keys, and what it checks before it builds on the file."""
 
 import contextlib
+import fcntl
 import os
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ..directory import Directory
-from ..errors import Unavailable, VerificationError
-from ..ipc.watching import Watch
+from .. import clock
+from ..directory import Directory, sync_directory
+from ..errors import LedgerError, Unavailable, VerificationError
 from ..keys import DigestKey, has_signing_key
 from ..schema.store import Damaged
 from ..server import signing
 from ..server.sequencer import Writer
-from ..server.signing import Custody
-from ..system import backing_sqlite, release_deleted
-from ..tlog.keyring import Lineage
+from ..server.signing import SigningKey
+from ..system import Watch, backing_sqlite, release_deleted
+from ..tlog.keyring import Keyring
 from ..tlog.merkle import Frontier
 from ..tlog.note import BadNote, Checkpoint, VerifierKey
 from ..tlog.record import KEY_KINDS, Entry
@@ -21,7 +24,7 @@ from .store import SqliteStore
 from .upgrade import upgrade
 
 
-class SoloWriter(Writer):
+class SqliteWriter(Writer):
     store: SqliteStore
 
     def __init__(self, directory: Directory) -> None:
@@ -37,7 +40,7 @@ class SoloWriter(Writer):
             self.digest_key = DigestKey.of(directory, create=new)
             if new:
                 signing.begin(directory)
-            self._custody = Custody(directory)
+            self._key = SigningKey(directory)
             self._take_keys()
             upgrade(self.store)
             self._inodes = self._files()
@@ -67,7 +70,7 @@ class SoloWriter(Writer):
 
     def owed(self, size: int) -> list[Entry]:
         """The records that a chain of this size lacks for it to name the key in hand."""
-        genesis = [] if size else [self.genesis(self.lineage.keys[0])]
+        genesis = [] if size else [self.genesis(self.keyring.keys[0])]
         return genesis + [handover.entry() for handover in self.handovers]
 
     def _commit_own(self) -> None:
@@ -78,10 +81,8 @@ class SoloWriter(Writer):
     def rotate(self, id: str, to: str | None) -> VerifierKey:
         """On return the old key is gone from the directory, and the chain names the new one."""
         if not self.store.known_ids([id]):
-            self._custody.hand_over(
-                id, self.lineage, self.frontier.size, self.frontier.root(), Path(to) if to else None
-            )
-            self._custody = Custody(self.directory)
+            self._key.hand_over(id, self.keyring, self.frontier.size, self.frontier.root(), Path(to) if to else None)
+            self._key = SigningKey(self.directory)
             self._take_keys()
             self._commit_own()
         return self.signer.key
@@ -102,15 +103,15 @@ class SoloWriter(Writer):
     def _take_keys(self) -> None:
         first = self.store.first_body()
         try:
-            self.lineage = Lineage.of(first, self.store.own_bodies(*KEY_KINDS))
+            self.keyring = Keyring.of(first, self.store.own_bodies(*KEY_KINDS))
         except (VerificationError, Damaged):  # no first record, or a damaged one: the checkpoints will show it
-            self.lineage = Lineage(self._custody.first_key())
-        if self.lineage.in_fleet:
+            self.keyring = Keyring(self._key.first_key())
+        if self.keyring.in_fleet:
             raise Unavailable(
                 f"{self.directory} is a copy of a fleet's ledger, which only PostgreSQL can carry on. "
                 "Set AUDITABLE_STORE, and give this directory to `auditable ledger restore`."
             )
-        self.signer, self.handovers = self._custody.signer(self.lineage)
+        self.signer, self.handovers = self._key.signer(self.keyring)
         ours = self.digest_key.fingerprint
         if first and (first.facts or {}).get("digest_key", ours) != ours:
             path = self.directory.digest_key
@@ -121,7 +122,7 @@ class SoloWriter(Writer):
         for handover in self.handovers:
             with contextlib.suppress(BadNote):
                 return Checkpoint.open(note, VerifierKey.parse(handover.new))
-        return self.lineage.open(note)
+        return self.keyring.open(note)
 
     def known_loss(self) -> str | None:
         """Why records may be missing, even if the database agrees with both its checkpoints."""
@@ -143,7 +144,7 @@ class SoloWriter(Writer):
         if Frontier.load(kept.size, self.store.node).root() != kept.root:
             return "the database diverges from the checkpoint kept outside it"
         if size:
-            own = self.lineage.open(inside or "")
+            own = self.keyring.open(inside or "")
             if (own.size, own.root) != (size, self.frontier.root()):
                 return "the database does not match its own signed checkpoint"
         return None
@@ -166,3 +167,32 @@ class SoloWriter(Writer):
 
     def _is_current(self) -> bool:
         return not self.damage and self.store.outside_changes() == self._changes
+
+
+def set_aside(directory: Directory) -> Path | None:
+    """Move the database to where an erasure removes it. `ledger.db` goes last: while it is there, more may be."""
+    names = "ledger.db-wal", "ledger.db-shm", "ledger.db-journal", "ledger.db"
+    if not (paths := [directory.path / name for name in names if (directory.path / name).exists()]):
+        return None
+    aside = directory.replaced / clock.now().replace(":", "")
+    directory.replaced.mkdir(mode=0o700, exist_ok=True)
+    aside.mkdir(mode=0o700, exist_ok=True)
+    for path in paths:
+        path.replace(aside / path.name)
+    sync_directory(directory.path)
+    return aside
+
+
+@contextlib.contextmanager
+def no_writer(directory: Directory, stop: Callable[[], object], done: str) -> Iterator[None]:
+    with open(directory.open(directory.writer_lock, os.O_RDWR), "rb") as lock:
+        for _ in range(100):  # agents start it again as soon as they can
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                stop()
+                time.sleep(0.001)
+            else:
+                yield
+                return
+    raise LedgerError(f"nothing was {done}, since the ledger process keeps starting again. Stop the agents first.")

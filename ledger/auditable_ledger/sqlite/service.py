@@ -11,16 +11,16 @@ from ..schema.questions import Standing
 from ..server.service import Service
 from . import erasure
 from .recovery import recover
-from .sequencer import SoloWriter
+from .sequencer import SqliteWriter
 
 
-class SoloService(Service[SoloWriter]):
+class SqliteService(Service[SqliteWriter]):
     def __init__(self, directory: Directory) -> None:
         super().__init__(directory)
         self._scrub = erasure.Scrub()
 
-    def _open(self) -> SoloWriter:
-        self._writer = writer = SoloWriter(self.directory)
+    def _open(self) -> SqliteWriter:
+        self._writer = writer = SqliteWriter(self.directory)
         try:
             erasure.resume(writer)
             writer.store.keep_temporaries_in_memory()
@@ -29,7 +29,7 @@ class SoloService(Service[SoloWriter]):
             raise
         return writer
 
-    def _under_way(self, writer: SoloWriter) -> tuple[dict[str, Standing], dict[str, Standing]]:
+    def _under_way(self, writer: SqliteWriter) -> tuple[dict[str, Standing], dict[str, Standing]]:
         return questions.under_way(writer.store), {}
 
     def trouble(self) -> str | None:

@@ -17,18 +17,18 @@ import os
 import re
 import sqlite3
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any, Self
 from urllib.parse import quote
 
 from ..directory import Directory
-from ..errors import LedgerError
+from ..errors import LedgerError, VerificationError
 from ..schema import history, tables
 from ..schema.projection import consequential, from_bodies, project, project_consequences, project_payloads
 from ..schema.run_status import forget_errors
-from ..schema.store import Insertion, Prepared, Row, Store, evidence
+from ..schema.store import Damaged, Insertion, Prepared, Row, Store, T, evidence
 from ..tlog.merkle import Node
 from ..tlog.record import Record, encode
 
@@ -205,6 +205,21 @@ class SqliteStore(Store):
     def transaction(self, kind: str = "IMMEDIATE") -> AbstractContextManager[None]:
         return _Transaction(self.db, f"BEGIN {kind}")
 
+    def scratch(self) -> AbstractContextManager[Store]:
+        return scratch()
+
+    def reading_text(self, work: Callable[[], T]) -> T:
+        """SQLite's own decoding is quicker than a snapshot's, but cannot say which record is not UTF-8."""
+        lenient, self.db.text_factory = self.db.text_factory, str
+        try:
+            return work()
+        except sqlite3.OperationalError as error:
+            if "Could not decode" not in str(error):
+                raise
+        finally:
+            self.db.text_factory = lenient
+        return work()
+
     def keep_temporaries_in_memory(self) -> None:
         """Else SQLite writes a file of its own to be able to undo each statement of a large batch."""
         self.db.execute("PRAGMA temp_store = MEMORY")
@@ -309,9 +324,23 @@ _NEEDED_TO_DERIVE = "in_force", "reviews_by_action", "entries_by_start", "entrie
 
 @contextlib.contextmanager
 def scratch(*, indexed: bool = False) -> Iterator[SqliteStore]:
+    """A private ledger in a temporary file. SQLite unlinks that as it makes it, so not even SIGKILL leaves it."""
     with contextlib.closing(SqliteStore(connect_empty(""))) as store:
         for name in () if indexed else tables.INDEXES.keys() - _NEEDED_TO_DERIVE:
             store.db.execute(f"DROP INDEX {name}")
         store.mark_current()
         store.db.execute("BEGIN")
         yield store
+
+
+@contextlib.contextmanager
+def snapshot(directory: Directory) -> Iterator[SqliteStore]:
+    try:
+        with contextlib.closing(SqliteStore(connect_as_stored(directory))) as store, store.transaction("DEFERRED"):
+            store.db.text_factory = lambda data: data.decode(errors="surrogateescape")
+            store.refuse_newer()
+            yield store
+    except sqlite3.Error as error:
+        raise VerificationError(f"{directory.database} cannot be read: {error}") from None
+    except Damaged as error:
+        raise VerificationError(str(error)) from None

@@ -52,7 +52,7 @@ class Host:
     admitted: bool
 
 
-class Lineage:
+class Keyring:
     def __init__(self, first: VerifierKey) -> None:
         self.keys = [first]
         self._since = [-1]
@@ -66,15 +66,15 @@ class Lineage:
         self._by_start: dict[str, list[VerifierKey]] = {}  # how their signatures start, in base64
 
     @classmethod
-    def of(cls, first: StoredBody | None, key_records: Iterable[StoredBody]) -> "Lineage":
+    def of(cls, first: StoredBody | None, key_records: Iterable[StoredBody]) -> "Keyring":
         try:
             if first is None or first.seq != 0:
                 raise KeyError
-            lineage = cls(VerifierKey.parse(str((first.facts or {})["verifier_key"])))
+            keyring = cls(VerifierKey.parse(str((first.facts or {})["verifier_key"])))
         except (BadNote, KeyError):
             raise VerificationError("it is missing, or does not name the ledger's key", 0) from None
-        lineage.extend(key_records)
-        return lineage
+        keyring.extend(key_records)
+        return keyring
 
     def extend(self, key_records: Iterable[StoredBody]) -> None:
         for body in key_records:
@@ -213,12 +213,12 @@ class Fleet:
         ]
 
 
-def fleet_of(lineage: Lineage) -> Fleet | None:
-    if not lineage.in_fleet:
+def fleet_of(keyring: Keyring) -> Fleet | None:
+    if not keyring.in_fleet:
         return None
     hosts = [
-        HostKey(host.key, host.name, host.seq, host.admitted, key in lineage.vouched_for, lineage.revoked.get(key))
-        for key, host in lineage.hosts.items()
+        HostKey(host.key, host.name, host.seq, host.admitted, key in keyring.vouched_for, keyring.revoked.get(key))
+        for key, host in keyring.hosts.items()
     ]
-    waiting = sorted(str(key) for key in lineage.admitted if key not in lineage.hosts and key not in lineage.revoked)
-    return Fleet(hosts, lineage.is_open, lineage.door is not None, waiting)
+    waiting = sorted(str(key) for key in keyring.admitted if key not in keyring.hosts and key not in keyring.revoked)
+    return Fleet(hosts, keyring.is_open, keyring.door is not None, waiting)

@@ -9,12 +9,13 @@ from types import SimpleNamespace
 import pytest
 
 from auditable_ledger import clock
+from auditable_ledger import system as watching
 from auditable_ledger.audit.verify import verify
 from auditable_ledger.directory import Directory
-from auditable_ledger.ipc import spool, watching
-from auditable_ledger.ipc.watching import LOOK_EVERY, SETTLE, Watch
+from auditable_ledger.ipc import spool
 from auditable_ledger.server.ingest import Segment
-from auditable_ledger.sqlite.service import SoloService
+from auditable_ledger.sqlite.service import SqliteService
+from auditable_ledger.system import LOOK_EVERY, SETTLE, Watch
 from auditable_ledger.tlog.record import Body, Entry
 
 
@@ -46,7 +47,7 @@ def entry():
 
 @pytest.fixture
 def service(directory, moment):
-    with contextlib.closing(SoloService(directory)) as found:
+    with contextlib.closing(SqliteService(directory)) as found:
         settle(moment, lambda: (found.commit([entry()]), found.intake.refresh(hurried=True)))
         yield found
 

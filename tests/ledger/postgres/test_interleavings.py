@@ -15,7 +15,7 @@ from auditable_ledger.ipc.protocol import Lease
 from auditable_ledger.ipc.spool import Spool
 from auditable_ledger.postgres import leases
 from auditable_ledger.postgres.directory import located
-from auditable_ledger.postgres.roster import roster
+from auditable_ledger.postgres.hosts import roster
 from auditable_ledger.postgres.sequencer import FleetWriter
 from auditable_ledger.postgres.service import FleetService
 from auditable_ledger.schema import questions

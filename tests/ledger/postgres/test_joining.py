@@ -12,7 +12,7 @@ from auditable_ledger.address import Address
 from auditable_ledger.errors import Unavailable
 from auditable_ledger.postgres.connection import connect
 from auditable_ledger.postgres.directory import located
-from auditable_ledger.postgres.roster import roster
+from auditable_ledger.postgres.hosts import roster
 from auditable_ledger.postgres.sequencer import FleetWriter
 from auditable_sdk.cli import main
 from auditable_sdk.integrations.mcp_proxy.child import Child

@@ -26,7 +26,7 @@ def new_service(tmp_path, store):
         def make(name):
             (directory := located(tmp_path / name, store)).create()
             service = stack.enter_context(contextlib.closing(FleetService(directory)))
-            service.hauler.helper = stack.enter_context(ThreadPoolExecutor(1))
+            service.reader.helper = stack.enter_context(ThreadPoolExecutor(1))
             assert service.size()
             return service
 

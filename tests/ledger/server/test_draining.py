@@ -19,7 +19,7 @@ from auditable_ledger.ipc import protocol, spool
 from auditable_ledger.server import ingest, sequencer
 from auditable_ledger.sqlite import erasure
 from auditable_ledger.sqlite import service as solo_service
-from auditable_ledger.sqlite.service import SoloService
+from auditable_ledger.sqlite.service import SqliteService
 from auditable_ledger.tlog.record import Body, Change, Detail, Entry, Step, Touch
 
 
@@ -42,7 +42,7 @@ def outbox(directory):
 
 @pytest.fixture
 def service(directory):
-    with contextlib.closing(SoloService(directory)) as found, ThreadPoolExecutor(1) as found.hauler.helper:
+    with contextlib.closing(SqliteService(directory)) as found, ThreadPoolExecutor(1) as found.reader.helper:
         yield found
 
 

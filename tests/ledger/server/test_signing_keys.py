@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 import auditable_sdk as audit
 from auditable_ledger.errors import VerificationError
 from auditable_ledger.server.signing import read_key
-from auditable_ledger.tlog.keyring import Lineage, endorsement_of
+from auditable_ledger.tlog.keyring import Keyring, endorsement_of
 from auditable_ledger.tlog.note import Signer, VerifierKey
 from auditable_ledger.tlog.record import StoredBody
 from auditable_sdk.testing import throwaway_ledger
@@ -87,7 +87,7 @@ def test_a_rotation_must_be_endorsed_by_the_key_before_it():
         return StoredBody("rotation", "id", "at", facts=facts, v=1, seq=seq, prev_digest=None, payload=None)
 
     good = body(3, second, first.sign(endorsement_of(second.key)))
-    assert Lineage.of(body(0, first), [good]).current == second.key
+    assert Keyring.of(body(0, first), [good]).current == second.key
     for bad in (
         body(5, third),
         body(5, third, third.sign(endorsement_of(third.key))),
@@ -95,7 +95,7 @@ def test_a_rotation_must_be_endorsed_by_the_key_before_it():
         body(5, third, second.sign(endorsement_of(first.key))),
         body(5, first, second.sign(endorsement_of(first.key))),
     ):
-        assert pytest.raises(VerificationError, Lineage.of, body(0, first), [good, bad]).value.seq == 5
+        assert pytest.raises(VerificationError, Keyring.of, body(0, first), [good, bad]).value.seq == 5
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from auditable_ledger.errors import VerificationError
-from auditable_ledger.tlog.keyring import Lineage, endorsement_of, fleet_facts
+from auditable_ledger.tlog.keyring import Keyring, endorsement_of, fleet_facts
 from auditable_ledger.tlog.note import BadNote, Signer
 from auditable_ledger.tlog.record import StoredBody
 
@@ -16,7 +16,7 @@ def record(seq, kind, facts):
 
 
 def lineage(*statements):
-    made = Lineage(FIRST.key)
+    made = Keyring(FIRST.key)
     for seq, (signer, event, subject) in enumerate(statements, 1):
         made.extend([record(seq, "fleet", fleet_facts(signer, event, subject.key, f"before {seq}", FIRST.key, DOOR))])
     return made
@@ -64,12 +64,12 @@ def test_a_stranger_to_an_open_fleet_cannot_join_without_a_ticket_of_its_own():
 def test_a_statement_cannot_be_moved_to_another_history():
     facts = fleet_facts(FIRST, "open", FIRST.key, "elsewhere", FIRST.key, DOOR)
     with pytest.raises(VerificationError, match="signed something else"):
-        Lineage(FIRST.key).extend([record(1, "fleet", facts)])
+        Keyring(FIRST.key).extend([record(1, "fleet", facts)])
 
 
 def test_a_joining_cannot_be_copied_into_a_strangers_bundle():
     """Nothing in a bundle shows whether `prev_digest` is true. The copy would make `--key` accept the stranger."""
-    forged = Lineage(STRANGER.key)
+    forged = Keyring(STRANGER.key)
     forged.extend([record(1, "fleet", fleet_facts(STRANGER, "open", STRANGER.key, "before 1", STRANGER.key, DOOR))])
     genuine = record(2, "fleet", fleet_facts(FIRST, "join", FIRST.key, "before 2", FIRST.key, DOOR))
     lineage((FIRST, "close", FIRST)).extend([genuine])
