@@ -15,7 +15,7 @@ from ..._gate.errors import ActionInDoubt, ActionRefused, AlreadyDone
 from .._host import explain
 from ..mcp_steps import CALL, ELICIT, READ, RUN, Json, Peer, frame_from, mapping, tool_error
 from .client import wire
-from .failures import cause_of, doubt_behind
+from .failures import cause_of
 from .serving import Serving, Sessions, serving
 
 _FIRST_STATELESS_VERSION = "2026"
@@ -51,7 +51,7 @@ def attach(server: Any, is_high: bool, peer: Peer) -> None:
                 result = await call_next(ctx)
             except Exception as error:  # a low-level server would answer with a protocol error, which no model reads
                 served.raised = cause = cause_of(error)
-                if ctx.method != CALL or not (isinstance(cause, _TOLD_TO_THE_MODEL) or doubt_behind(error)):
+                if ctx.method != CALL or not (isinstance(cause, _TOLD_TO_THE_MODEL) or served.doubt()):
                     raise
                 result = tool_error(f"Error executing tool {served.exchange.name}")
             answer = wire(result or {})

@@ -26,7 +26,6 @@ from ..mcp_steps import (
     with_warning,
 )
 from .client import wire
-from .failures import came_from_a_gate, doubt_behind
 from .outcomes import Outcomes
 
 _MOST_SESSIONS = 10_000
@@ -96,6 +95,10 @@ class Serving:
         if error is not None:
             self.exchange.failed(error)
 
+    def doubt(self) -> str | None:
+        latest = {call.action_id: call.outcome for call in self.exchange.host.gates}
+        return next((action for action, outcome in latest.items() if outcome == "in_doubt"), None)
+
     def finish(self, result: Json) -> Json | None:
         """Record the answer. Returns the one to give instead, if the model must be told more."""
         error, better = self.raised if self._is_call and result.get("isError") else None, None
@@ -105,11 +108,11 @@ class Serving:
             better = already_ran_result(error)
             if not self.gate:  # the rest of the tool did not run
                 better["content"] = [{"type": "text", "text": _PART_RAN.format(self.exchange.name, error)}]
-        if error and (action_id := doubt_behind(error)):  # another gate's refusal, too, if it came out through this one
+        if error and (action_id := self.doubt()):  # another gate's refusal, too, if it came out through this one
             better = doubt_result(better or result, self.exchange.name, action_id)
-        elif error and self.gate and not came_from_a_gate(error):  # as when its result fails the output schema
+        elif error and self.gate and all(c.error is None for c in self.exchange.host.gates):  # as when its result fails the output schema
             better = with_warning(better or result, _RETURNED.format(self.exchange.name))
-        elif self._is_call and not error and is_complete(result) and (action_id := self.outcomes.unsettled()):
+        elif self._is_call and not error and is_complete(result) and (action_id := self.doubt()):
             better = doubt_result(result, self.exchange.name, action_id)  # the tool caught its gate's exception
         if error and not better:
             self.exchange.failed(error)  # 2.x keeps its text from the client, but the ledger should have it
