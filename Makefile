@@ -3,22 +3,28 @@ PYTHON ?= python3
 # Tests start many processes, and each would otherwise compile the frameworks again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-postgres lint bench soak clean
+.PHONY: demo test test-all test-postgres lint bench soak clean
 
 demo: .venv-demo/installed
 	@.venv-demo/bin/python examples/demo.py .demo
 
-# What `make test` runs again on PostgreSQL.
+# What `make test-all` runs again on PostgreSQL.
 CORE = tests/gate tests/recovery tests/console tests/cli/test_cli.py tests/ledger/audit/test_bundles.py
 
 # Three workers keep two cores busy, since many tests wait for a process or a disk.
-test: lint .venv-mcp2/installed
-	.venv/bin/pytest -n 3 --dist worksteal
-	.venv-mcp2/bin/pytest -n 2 tests/integrations/mcp
-	.venv/bin/pytest -n 3 --dist worksteal --store postgres --brief $(CORE)
+PYTEST = .venv/bin/pytest -n 3 --dist worksteal
+
+test: lint
+	$(PYTEST) -m "not extended"
+
+# Every test once. Then those that use the MCP SDK on its version 2, and the core on PostgreSQL.
+test-all: lint .venv-mcp2/installed
+	$(PYTEST)
+	.venv-mcp2/bin/pytest -n 2 tests/integrations/mcp --ignore-glob='*/test_proxy_*'
+	$(PYTEST) --store postgres --brief $(CORE)
 
 test-postgres: .venv/installed .venv-mcp2/installed
-	.venv/bin/pytest -n 3 --dist worksteal --store postgres
+	$(PYTEST) --store postgres
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -2,8 +2,12 @@ import contextlib
 import gc
 import os
 import runpy
+import signal
+import tempfile
 import types
 from decimal import Decimal
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,7 +15,10 @@ from hypothesis.internal.conjecture import providers
 
 import bank
 import support
+from auditable_ledger.ipc import transport
+from auditable_ledger.sidecar import Server
 from auditable_sdk.testing import throwaway_ledger
+from support import forks
 
 pytest_plugins = ["pytester"]
 
@@ -26,7 +33,14 @@ os.environ.update(
     CREWAI_TESTING="true",
     CREWAI_TRACING_ENABLED="false",
     HF_HUB_DISABLE_TELEMETRY="1",
+    PYTEST_ADDOPTS="-p no:langsmith_plugin",  # for the tests that start pytest: it takes a second to import
 )
+
+# A killed process loses nothing that is in memory, so no test needs the disk that every commit would wait for.
+if "TMPDIR" not in os.environ and os.access(MEMORY := "/dev/shm", os.W_OK):
+    room = os.statvfs(MEMORY)
+    if room.f_bavail * room.f_frsize > 4 << 30 and not room.f_flag & os.ST_NOEXEC:
+        tempfile.tempdir = MEMORY
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -51,7 +65,15 @@ def is_costly(item):
     return item.get_closest_marker("slow") or {"sidecar", "browser"} & {either, *item.fixturenames}
 
 
+def is_extended(item):
+    needs = {"postgres_server", "browser"} & {*item.fixturenames}
+    return needs or item.get_closest_marker("in_a_fleet") or item.path.parent.name == "postgres"
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(config, items):
+    for item in filter(is_extended, items):
+        item.add_marker("extended")
     on_postgres, brief = config.getoption("store") == "postgres", config.getoption("brief")
     left_out = {item for item in items if (on_postgres and would_repeat(item)) or (brief and is_costly(item))}
     config.hook.pytest_deselected(items=[*left_out])
@@ -74,9 +96,34 @@ def end_survivors():
             pass
 
 
+def end_sidecars(folder):
+    """A sidecar is nobody's child. Its pid is in its ledger's directory, which its command names."""
+    for path in folder.rglob("writer.lock"):
+        with contextlib.suppress(OSError, ValueError):
+            pid = int(path.read_text())
+            if os.fsencode(path.parent) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
+                os.kill(pid, signal.SIGKILL)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _out_of_the_repository(tmp_path_factory):
     with contextlib.chdir(tmp_path_factory.mktemp("session")):
+        yield
+    forks.stop()
+    end_sidecars(tmp_path_factory.getbasetemp())
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _prompt_stops():
+    """An embedded writer learns that it must stop at its next poll, a tenth of a second away. A caller wakes it."""
+    stop = Server.stop
+
+    def stop_and_wake(server, **options):
+        stop(server, **options)
+        with contextlib.suppress(OSError):
+            transport.is_listening(server._directory)
+
+    with mock.patch.object(Server, "stop", stop_and_wake):
         yield
 
 
@@ -87,6 +134,7 @@ def _tidy(tmp_path, monkeypatch):
     was_there = os.path.lexists(stray)
     yield
     end_survivors()
+    end_sidecars(tmp_path)
     assert was_there or not os.path.lexists(stray), "the test started a ledger in the repository"
 
 

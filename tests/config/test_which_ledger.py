@@ -3,8 +3,6 @@
 import contextlib
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,7 @@ import pytest
 import auditable_sdk as audit
 import support
 from auditable_sdk.testing import throwaway_ledger
-from support import allow, client, column, echo, stop_ledger
+from support import allow, client, column, echo, forks, stop_ledger
 
 GATE = """
 import auditable_sdk as audit
@@ -39,8 +37,7 @@ def run(tmp_path):
         environment |= {"AUDITABLE_MODE": "embedded", "HOME": str(tmp_path / "home")}
         environment |= {name: str(value) for name, value in variables.items()}
         (tmp_path / cwd).mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, *map(str, args)]
-        done = subprocess.run(command, cwd=tmp_path / cwd, env=environment, capture_output=True, text=True, timeout=120)
+        done = forks.run(*args, cwd=tmp_path / cwd, env=environment)
         assert "Traceback" not in done.stderr, done.stderr
         return done.stdout, done.stderr
 
@@ -214,7 +211,7 @@ def test_an_outcome_that_has_no_ledger_to_go_to_is_in_doubt(sidecar):
     Path("archive").rename(sidecar.dir)
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.extended)])
 def place(request, tmp_path):
     """Makes the settings of a new ledger."""
 

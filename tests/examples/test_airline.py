@@ -3,16 +3,14 @@
 import gzip
 import json
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 import auditable_sdk as audit
+from support import EXAMPLES, SHARED, forks
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "airline.py"
-SHARED_RUNS = Path(__file__).parents[3] / "shared" / "data" / "tau-airline" / "runs.jsonl.gz"
+EXAMPLE = EXAMPLES / "airline.py"
+SHARED_RUNS = SHARED / "data" / "tau-airline" / "runs.jsonl.gz"
 
 pytestmark = pytest.mark.usefixtures("ledger")
 
@@ -23,7 +21,7 @@ def airline(tmp_path):
         path = tmp_path / name
         if data is not None:
             path.write_bytes(data if isinstance(data, bytes) else lines(data).encode())
-        return subprocess.run([sys.executable, EXAMPLE, path, *options], capture_output=True, text=True, cwd=tmp_path)
+        return forks.run(EXAMPLE, path, *options, cwd=tmp_path)
 
     return command
 

@@ -81,6 +81,7 @@ PAY = "payments.pay('ops', '1', Decimal(2000))"
 
 @pytest.mark.parametrize("victim", VICTIMS)
 @pytest.mark.parametrize(("point", "nth"), [(f"gate.{name}", 1) for name in ACT] + IN_LEDGER)
+@pytest.mark.extended
 def test_a_crash_while_paying(sidecar, warm, funds, tmp_path, point, nth, victim):
     crash(PAY, point, nth, victim, tmp_path)
     status = assert_agrees(funds)
@@ -100,6 +101,7 @@ def test_a_crash_while_paying(sidecar, warm, funds, tmp_path, point, nth, victim
 
 @pytest.mark.parametrize("victim", VICTIMS)
 @pytest.mark.parametrize(("point", "nth"), [(f"compensate.{name}", 1) for name in COMPENSATE] + IN_LEDGER)
+@pytest.mark.extended
 def test_a_crash_while_refunding(warm, funds, tmp_path, point, nth, victim):
     warm.pay("ops", "1", Decimal(2000))
     funds.cut(1500)
@@ -120,6 +122,7 @@ def test_a_crash_while_refunding(warm, funds, tmp_path, point, nth, victim):
 
 
 @pytest.mark.parametrize("victim", VICTIMS)
+@pytest.mark.extended
 def test_a_crash_while_reconciling(warm, funds, tmp_path, victim):
     crash(PAY, "gate.after_effect", 1, "agent", tmp_path)
     (tmp_path / "struck").unlink()

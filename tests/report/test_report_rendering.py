@@ -149,6 +149,7 @@ def test_the_picture_has_only_shapes_classes_and_the_links_asked_for(marked_up):
     assert [a.get("href") for a in root.findall("{*}a")] == [f'/step?id={s.step_id}&"' for s in marked_up.graph.steps]
 
 
+@pytest.mark.extended
 def test_in_a_browser_markup_is_text_and_the_page_fits_and_fetches_nothing(marked_up, harmless, tmp_path):
     from playwright.sync_api import sync_playwright
 

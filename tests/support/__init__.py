@@ -17,6 +17,8 @@ from pathlib import Path
 
 import auditable_sdk as audit
 
+from . import forks
+
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 SHARED = ROOT.parent / "shared"
@@ -79,9 +81,8 @@ def python(code, *args, exit=0, **options):
 
 
 def cli(*args, exit=0, **options):
-    """Run the command. Returns its output, then its errors."""
-    command = [sys.executable, "-m", "auditable_sdk", *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    """Run the command in a process of its own. Returns its output, then its errors."""
+    done = forks.run("-m", "auditable_sdk", *args, **options)
     assert done.returncode == exit and "Traceback" not in done.stderr, f"{done.returncode} {done.stdout}{done.stderr}"
     return done.stdout if "--json" in args and done.stdout else done.stdout + done.stderr
 

@@ -224,6 +224,7 @@ def test_exception_text(error, text):
         *("--token ", "--token '", "curl -u ", " -a\n", "('a", "name: a ", "name: pwd value: [", "4242 ", "4", "-p'"),
     ],
 )
+@pytest.mark.extended
 def test_text_that_invites_backtracking_is_scrubbed(unit):
     text = "password=hunter22 ://@ " + unit * (1_000_000 // len(unit))
     assert Redactor().scrub(text, []).startswith("password=[redacted] ")

@@ -1,5 +1,6 @@
 """Secrets that only their neighbours give away, and the ordinary data that looks most like them."""
 
+import copy
 import dataclasses
 import json
 import pathlib
@@ -154,7 +155,7 @@ class Thorough(Redactor):
 
 
 def test_quick_paths_agree_with_the_careful_walk():
-    draw = random.Random(15)
+    draw, thorough = random.Random(15), Thorough()
     texts = [value for value in (*SECRETS, *ORDINARY, *CARDS) if type(value) is str]
     edges = ["", "", " ", "\n", "\x1c", "\xa0", "a", "1", "-", ",", "\\", "'", '"', "`", "é", "| "]
     for _ in range(3000):
@@ -164,7 +165,7 @@ def test_quick_paths_agree_with_the_careful_walk():
         other = draw.choice([draw.choice(edges), draw.choice(SECRETS), draw.choice(ORDINARY)])
         value, known = {"a": draw.choice([[other, text], [text], {"name": other, "value": text}])}, []
         for _ in range(4):
-            walk = Walk(Thorough(), known, True)
+            walk = Walk(copy.deepcopy(thorough), known, True)
             plain = walk.value(value)
         quick = capture(value, [])
         assert (json.loads(bytes(quick.json)), quick.marks) == (plain, walk.marks)

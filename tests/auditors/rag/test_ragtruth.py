@@ -2,10 +2,13 @@ import gzip
 import json
 from statistics import fmean
 
+import pytest
+
 import support
 from auditable_sdk.auditors import rag
 
 
+@pytest.mark.extended
 def test_the_default_scorer_keeps_its_auc_and_raises_no_false_alarm():
     """The weights were fitted to these answers, so this guards against regressions. The benchmark cross-validates."""
     with gzip.open(support.shared("data/rag-support/traces.jsonl.gz")) as file:

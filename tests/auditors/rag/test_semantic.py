@@ -14,6 +14,8 @@ import support
 from auditable_sdk.auditors import rag
 from auditable_sdk.cli import main
 
+pytestmark = pytest.mark.extended  # they download models
+
 SOURCE = "Orders over $80 ship free within Canada."
 
 
