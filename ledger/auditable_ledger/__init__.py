@@ -1,4 +1,4 @@
-"""A signed, hash-chained log of records in SQLite, and the process that writes it.
+"""A signed, hash-chained log of records in SQLite or PostgreSQL, and the process that writes it.
 
 This package knows records and nothing of decorators or frameworks. Programs
 use it through `auditable_sdk`; the stored format is public, these modules are not.

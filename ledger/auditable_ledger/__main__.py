@@ -1,4 +1,4 @@
-"""The sidecar's entry point. `launch.py` runs it; people use `auditable ledger serve`."""
+"""The sidecar's entry point. `client/spawn.py` runs it; people use `auditable ledger serve`."""
 
 import logging
 import os

@@ -7,12 +7,12 @@ Tests move the clock with a file that holds an offset in seconds, and then one f
 clock. Its path is in the environment, so the sidecar and other child processes move with it.
 """
 
-import functools
 import itertools
 import os
 import time
 from datetime import UTC, datetime, timedelta
-from hashlib import sha256
+
+from .system import boot_id
 
 OFFSET_VARIABLE = "AUDITABLE_TEST_CLOCK"
 START_OF_TIME = "0001-01-01T00:00:00.000000Z"
@@ -67,17 +67,7 @@ def _enter_millisecond(micros: int) -> str:
 
 def uptime() -> dict[str, int]:
     """A monotonic clock's reading in microseconds, under a name that all processes with that clock share."""
-    return {_boot(): time.monotonic_ns() // 1000 + (_offset(_offset_file, 1) if _offset_file else 0)}
-
-
-@functools.cache
-def _boot() -> str:
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            name = file.read()
-    except OSError:
-        name = os.uname().nodename  # a reading from before a restart can only understate the time since
-    return sha256(name.encode(errors="replace")).hexdigest()[:16]
+    return {boot_id(): time.monotonic_ns() // 1000 + (_offset(_offset_file, 1) if _offset_file else 0)}
 
 
 def seconds_between(earlier: str, later: str) -> float:

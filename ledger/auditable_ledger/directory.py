@@ -15,13 +15,14 @@ from pathlib import Path
 
 from .address import STORE_VARIABLE, Address
 from .errors import Unavailable
+from .system import is_open, sync_directory
 
 SPOOL_SUFFIX = ".v1"
 EXPECT_VARIABLE = "AUDITABLE_EXPECT"
 
 
 class Directory:
-    # Where the tables are, if not in `database`: see `fleet_directory.py`.
+    # Where the tables are, if not in `database`: see `postgres/directory.py`.
     store: Address | None = None
     # A verifier key of the only ledger that may be used here.
     expect: str | None = None
@@ -105,9 +106,8 @@ class Directory:
     def forget(self) -> None:
         """Take whatever ledger is next found here for the right one."""
         held, self._held, self._secret = self._held, None, None
-        with contextlib.suppress(OSError):
-            if held and os.path.samestat(os.fstat(held[0]), held[1]):
-                os.close(held[0])
+        if held and is_open(*held):
+            os.close(held[0])
 
     def require_expected(self) -> None:
         """Every key of a ledger, rotated or a host's, has one name, with which its checkpoints begin."""
@@ -232,21 +232,5 @@ def _first_line(path: Path) -> bytes:
         return b""
     try:
         return os.read(descriptor, 256).partition(b"\n")[0].strip()
-    finally:
-        os.close(descriptor)
-
-
-def is_same_file(descriptor: int, path: str | Path) -> bool:
-    """False once the file was deleted, moved or replaced, or the descriptor closed behind our back."""
-    try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except OSError:
-        return False
-
-
-def sync_directory(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -1,5 +1,8 @@
 """Every error that the ledger raises."""
 
+ONE_SELECT = "the ledger is read-only: give one SELECT statement"
+TABLES = "There are runs, steps, touches, dependencies, actions, reviews and records."
+
 
 class LedgerError(Exception):
     """Base class. The message names the cause and, where there is one, the remedy."""

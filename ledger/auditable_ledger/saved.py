@@ -32,8 +32,8 @@ def pieces(data: bytes) -> Iterator[bytes]:
 
 
 def _encoding(data: bytes) -> str:
-    marks = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16", codecs.BOM_UTF8: "utf-8-sig"}
-    encoding = marks.get(data[:2]) or marks.get(data[:3], "utf-8")
+    """As JSON would have it. Failing that, as Windows saves text by default."""
+    encoding = json.detect_encoding(data)
     try:
         for _ in codecs.iterdecode(pieces(data), encoding):
             pass

@@ -2,12 +2,9 @@
 
 Appends that arrive together share one commit, and none is acknowledged before
 it is on disk. Spools drain in large batches, or in small ones while gates are about.
-
-The writer's end of the socket: many connections on one thread, none of which can block it.
 """
 
 import contextlib
-import fcntl
 import gc
 import math
 import os
@@ -23,7 +20,7 @@ from msgspec import Raw
 
 from . import faults
 from .address import STORE_VARIABLE
-from .directory import Directory, is_same_file
+from .directory import Directory
 from .errors import Busy, Conflict, LedgerError, Unavailable
 from .ipc import protocol, transport
 from .ipc.leases import leases_of
@@ -32,7 +29,16 @@ from .server.ingest import Targets
 from .server.publish import Publisher
 from .server.service import BATCHES_BESIDE_GATES, LARGE_BATCH, Service
 from .sqlite.service import SqliteService
+from .system import EXCLUSIVE, is_same_file, socket_name, try_lock_file
 from .tlog.record import RECORD_BYTES, encode
+
+POLL = 0.1
+TIDY_EVERY = 0.2
+HEARTBEAT = 0.2
+RETRY_AFTER = 1.0
+CHORES_EVERY = 1.0
+KEYLESS_LIFE = 2.0
+_OK = Reply("ok")
 
 
 class Peer:
@@ -43,7 +49,7 @@ class Peer:
 
 
 class Peers:
-    """`hear` is given each whole frame that arrives."""
+    """Many connections on one thread, none of which can block it. `hear` is given each whole frame that arrives."""
 
     def __init__(self, hear: Callable[[Peer, bytes], None]) -> None:
         self._hear = hear
@@ -58,7 +64,7 @@ class Peers:
     def listening(self, directory: Directory, is_at_home: Callable[[], bool]) -> Iterator[None]:
         directory.socket.unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener:
-            with transport.address(directory) as name:
+            with socket_name(directory.socket) as name:
                 listener.bind(name)
             directory.socket.chmod(directory.mode(group=0o060))
             listener.listen(1024)
@@ -128,15 +134,6 @@ class Peers:
             self._selector.modify(peer.connection, events, peer)
 
 
-POLL = 0.1
-TIDY_EVERY = 0.2
-HEARTBEAT = 0.2
-RETRY_AFTER = 1.0
-CHORES_EVERY = 1.0
-KEYLESS_LIFE = 2.0
-_OK = Reply("ok")
-
-
 @dataclass
 class Waiting:
     """A request that is answered once the spools have been committed up to `targets`."""
@@ -199,8 +196,7 @@ class Server:
     def _take_lock(self, patience: float) -> bool:
         deadline = time.monotonic() + patience
         while True:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if try_lock_file(self._lock, EXCLUSIVE):
                 os.ftruncate(self._lock, 0)
                 with contextlib.suppress(OSError):
                     os.pwrite(self._lock, b"%d\n" % os.getpid(), 0)

@@ -1,35 +1,31 @@
-"""Locks on ranges of a file that belong to one descriptor, and not to the process.
-
-POSIX drops all of a process's locks on a file when it closes any descriptor of that file, as a tool that searches
-files does. Open-file-description locks, which Linux and macOS have, last until their own descriptor is closed.
-Both kinds exclude each other. A forked child shares such a lock, so it must close its copy of the descriptor.
-"""
+"""Every call that differs between operating systems: locks, syncs, socket names, processes and directory watching."""
 
 import contextlib
 import errno
 import fcntl
+import functools
 import os
+import socket
 import struct
+import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from hashlib import sha256
 from pathlib import Path
 
-from .errors import Locked
-
 EXCLUSIVE, SHARED, UNLOCKED = fcntl.F_WRLCK, fcntl.F_RDLCK, fcntl.F_UNLCK
-_AS_POSIX = {EXCLUSIVE: fcntl.LOCK_EX | fcntl.LOCK_NB, SHARED: fcntl.LOCK_SH | fcntl.LOCK_NB, UNLOCKED: fcntl.LOCK_UN}
+_AS_FLAGS = {EXCLUSIVE: fcntl.LOCK_EX | fcntl.LOCK_NB, SHARED: fcntl.LOCK_SH | fcntl.LOCK_NB, UNLOCKED: fcntl.LOCK_UN}
+NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+DESCRIPTORS = "/proc/self/fd"
+_LONGEST_SOCKET_NAME = 100  # sun_path holds 108 bytes on Linux and 104 on macOS
 _F_OFD_SETLK = {"linux": 37, "darwin": 90}.get(sys.platform)
-
-# Where SQLite locks: see sqlite.org/walformat.html. In the database, the range that says it is in use.
-_IN_USE = 0x40000002, 510
-# In the `-shm` file. Holding the first read mark stops checkpoints, and holding another stops the WAL from restarting.
-_FIRST_READ_MARK, _LAST_READ_MARK, _INDEX_IN_USE = 123, 127, 128
-_PATIENCE = 10
 
 # Held from opening a descriptor until it is where a forked child will find it, to close it.
 no_fork = threading.RLock()
+os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def _set_for_descriptor(descriptor: int, kind: int, start: int, length: int) -> bool:
@@ -49,101 +45,122 @@ def _set_for_descriptor(descriptor: int, kind: int, start: int, length: int) -> 
     return True
 
 
-def try_lock(descriptor: int, kind: int, start: int = 0, length: int = 0) -> bool:
-    """Returns False if another holds the range. A length of 0 runs to the end. Falls back on a POSIX lock."""
-    try:
-        if not _set_for_descriptor(descriptor, kind, start, length):
-            fcntl.lockf(descriptor, _AS_POSIX[kind], length, start)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
+def try_lock(descriptor: int, kind: int, start: int = 0, length: int = 0, *, or_posix: bool = True) -> bool:
+    """Lock a range for this descriptor. Returns False if another holds it. A length of 0 runs to the end.
 
-
-@contextlib.contextmanager
-def backing_sqlite(database: Path, *, reading: bool) -> Iterator[None]:
-    """Stand in for the POSIX locks of a connection that has read from the database, in case they are dropped.
-
-    Without them, another process may rebuild the WAL's index, delete the WAL, or overwrite pages that are being read.
-    Leave the block before closing the connection, or SQLite takes these locks for another connection's.
+    POSIX drops all of a process's locks on a file when it closes any descriptor of that file, as a tool that searches
+    files does. Open-file-description locks, which Linux and macOS have, last until their own descriptor is closed.
+    Both kinds exclude each other. A forked child shares such a lock, so it must close its copy of the descriptor.
     """
-    marks = (_FIRST_READ_MARK, _LAST_READ_MARK) if reading else ()
-    ranges = {str(database): [_IN_USE], f"{database}-shm": [(byte, 1) for byte in (_INDEX_IN_USE, *marks)]}
-    deadline = time.monotonic() + _PATIENCE
-    with contextlib.ExitStack() as stack:
-        for path, wanted in ranges.items():
-            with contextlib.suppress(FileNotFoundError):
-                descriptor = stack.enter_context(_borrowed(path))
-                for start, length in wanted:
-                    while not _try_sharing(descriptor, start, length):
-                        if time.monotonic() > deadline:
-                            raise Locked(f"{database} is locked by another connection. Close it.")
-                        time.sleep(0.001)
-        yield
-
-
-def _try_sharing(descriptor: int, start: int, length: int) -> bool:
     try:
-        _set_for_descriptor(descriptor, SHARED, start, length)  # a POSIX lock would only disturb SQLite's own
+        if not _set_for_descriptor(descriptor, kind, start, length) and or_posix:
+            fcntl.lockf(descriptor, _AS_FLAGS[kind], length, start)
     except (BlockingIOError, PermissionError):
         return False
     return True
 
 
-# Closing one of these would itself drop SQLite's locks, so each is kept for the next use until its file is deleted.
-_opened: dict[int, os.stat_result] = {}
-_spare: set[int] = set()
-
-
-def release_deleted() -> None:
-    """Give the disk back the space of files that only our descriptors keep."""
-    with no_fork:
-        for descriptor in list(_spare):
-            if not _is_open(descriptor) or not os.fstat(descriptor).st_nlink:
-                _close(descriptor)
-
-
-@contextlib.contextmanager
-def _borrowed(path: str) -> Iterator[int]:
-    with no_fork:
-        release_deleted()
-        file = os.stat(path)
-        descriptor = next((each for each in _spare if os.path.samestat(_opened[each], file)), None)
-        if descriptor is None:
-            descriptor = os.open(path, os.O_RDONLY)
-            _opened[descriptor] = os.fstat(descriptor)
-        _spare.discard(descriptor)
-        ours = _opened[descriptor]
+def try_lock_file(descriptor: int, kind: int) -> bool:
+    """The same for a whole file. A child that is given the descriptor keeps the lock."""
     try:
-        yield descriptor
-    finally:
-        with no_fork:
-            if _opened.get(descriptor) is ours and _is_open(descriptor):
-                _set_for_descriptor(descriptor, UNLOCKED, 0, 0)
-                _spare.add(descriptor)
+        fcntl.flock(descriptor, _AS_FLAGS[kind])
+    except BlockingIOError:
+        return False
+    return True
 
 
-def _is_open(descriptor: int) -> bool:
+def is_locked(path: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        return not try_lock_file(file.fileno(), SHARED)
+    return False
+
+
+def is_open(descriptor: int, opened: os.stat_result) -> bool:
     """False once it was closed behind our back, as a daemon closes all that it inherits."""
     try:
-        return os.path.samestat(os.fstat(descriptor), _opened[descriptor])
+        return os.path.samestat(os.fstat(descriptor), opened)
     except OSError:
         return False
 
 
-def _close(descriptor: int) -> None:
-    if _is_open(descriptor):
+def is_same_file(descriptor: int, path: str | Path) -> bool:
+    """False once the file was deleted, moved or replaced, or the descriptor closed behind our back."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except OSError:
+        return False
+
+
+def sync_directory(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
         os.close(descriptor)
-    _spare.discard(descriptor)
-    del _opened[descriptor]
 
 
-def _in_child() -> None:
-    for descriptor in list(_opened):
-        _close(descriptor)
-    no_fork._at_fork_reinit()  # type: ignore[attr-defined]
+@contextlib.contextmanager
+def socket_name(path: Path) -> Iterator[str]:
+    """A name for the socket that is short enough to bind or connect. The socket itself never moves."""
+    if len(os.fsencode(path)) <= _LONGEST_SOCKET_NAME:
+        yield str(path)
+    elif os.path.isdir(DESCRIPTORS):
+        descriptor = os.open(path.parent, os.O_RDONLY)
+        try:
+            yield f"{DESCRIPTORS}/{descriptor}/{path.name}"
+        finally:
+            os.close(descriptor)
+    else:
+        with tempfile.TemporaryDirectory(dir="/tmp") as private:
+            os.symlink(path.parent, f"{private}/d")
+            yield f"{private}/d/{path.name}"
 
 
-os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_in_child)
+@functools.cache
+def boot_id() -> str:
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            name = file.read()
+    except OSError:
+        name = os.uname().nodename  # a reading from before a restart can only understate the time since
+    return sha256(name.encode(errors="replace")).hexdigest()[:16]
+
+
+def above_standard_streams(descriptor: int) -> int:
+    """A daemon that closed its standard streams gets their numbers back for other files."""
+    try:
+        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
+    finally:
+        os.close(descriptor)
+
+
+def join_thread(thread: threading.Thread) -> None:
+    """Before Python 3.13, `join` returns while the thread still runs OpenSSL's clean-up, under a global lock.
+
+    A child forked then would inherit the lock as taken, and hang at its first signature.
+    """
+    thread.join()
+    if os.path.isdir("/proc/self/task"):
+        deadline = time.monotonic() + 10
+        while os.path.exists(f"/proc/self/task/{thread.native_id}") and time.monotonic() < deadline:
+            time.sleep(0.0002)
+    elif sys.version_info < (3, 13):
+        time.sleep(0.02)
+
+
+def is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    if os.path.isdir("/proc/self"):
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][:1] != "Z"
+        return False
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return state.strip()[:1] not in ("", "Z")
 
 
 # Some file systems keep times in steps of two seconds, and a second change within one step leaves no trace.

@@ -98,7 +98,7 @@ def test_settle_must_pass_on_both_clocks(ledger, reconcile, status):
 
 def test_on_another_host_settle_is_counted_from_when_it_first_looks(ledger, monkeypatch):
     bank = Bank().lose_reply()
-    monkeypatch.setattr(clock, "_boot", lambda: "another")
+    monkeypatch.setattr(clock, "boot_id", lambda: "another")
     ledger.clock.advance("10m", monotonic=True)
     pytest.raises(audit.ActionInDoubt, bank.pay, 1, 800)
     ledger.clock.advance("61s", monotonic=True)

@@ -10,8 +10,8 @@ from typing import IO
 
 from msgspec.structs import replace
 
-from auditable_ledger.directory import sync_directory
 from auditable_ledger.reader import Query
+from auditable_ledger.system import sync_directory
 
 from .cursor import Cursor, Position
 from .errors import BadSetting, ExportError

@@ -9,54 +9,57 @@ import os
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .. import faults
 from ..address import STORE_VARIABLE
-from ..directory import Directory, sync_directory
+from ..directory import Directory
 from ..errors import LedgerError, VerificationError
 from ..postgres.directory import FleetDirectory
 from ..schema.chain import Walk
 from ..schema.integrity import Verified, verify_store
 from ..sqlite.sequencer import no_writer, set_aside
 from ..sqlite.store import SqliteStore, connect_as_stored, connect_empty
+from ..system import sync_directory
 from .verify import snapshot, verify
 
 _MARK = b"This is a backup. Nothing is written to it until `auditable ledger recover` has run.\n"
 
 
-def _copy_database(source: Directory, target: Path, mode: int) -> None:
-    """One snapshot, and only what is in use: no free page goes with it."""
+def _copy_ledger(source: Directory, target: Path, mode: int) -> None:
     source.publish(target, b"", mode)
     try:
-        with contextlib.closing(connect_as_stored(source)) as db:
-            db.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(target),))
+        if source.store:
+            _copy_from_fleet(source, target, mode)
+        else:
+            with contextlib.closing(connect_as_stored(source)) as db:  # one snapshot, and no free page
+                db.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(target),))
     except sqlite3.Error as error:
-        raise LedgerError(f"{source.database} cannot be copied to {target.parent}: {error}.") from None
+        where = source.store or source.database
+        raise LedgerError(f"{where} cannot be copied to {target.parent}: {error}.") from None
     with open(target, "rb") as file:
         os.fsync(file.fileno())
 
 
 def _copy_from_fleet(source: Directory, target: Path, mode: int) -> None:
     """The evidence as it is, with the derived tables built from it. The digest key goes beside it."""
-    source.publish(target, b"", mode)
+    with snapshot(source) as store, contextlib.closing(SqliteStore(connect_empty(str(target)))) as copy:
+        with copy.transaction():
+            Walk().run(store.rows(), copy.append)
+            copy.set_note(store.note() or "")
+            copy.mark_current()
+        if store.value("SELECT has_table_privilege('ledger_secret', 'SELECT')"):  # an auditor's role has not
+            secret = f"{store.value('SELECT digest_key FROM ledger_secret')}\n".encode()
+            source.publish(target.with_name(source.digest_key.name), secret, mode)
+
+
+@contextlib.contextmanager
+def _unless_unverified(outcome: str) -> Iterator[None]:
     try:
-        with snapshot(source) as store:
-            try:
-                with contextlib.closing(SqliteStore(connect_empty(str(target)))) as copy, copy.transaction():
-                    Walk().run(store.rows(), copy.append)
-                    copy.set_note(store.note() or "")
-                    copy.mark_current()
-            except sqlite3.Error as error:
-                raise LedgerError(f"{source.shown} cannot be copied to {target.parent}: {error}.") from None
-            if store.value("SELECT has_table_privilege('ledger_secret', 'SELECT')"):  # an auditor's role has not
-                secret = f"{store.value('SELECT digest_key FROM ledger_secret')}\n".encode()
-                source.publish(target.with_name(source.digest_key.name), secret, mode)
+        yield
     except VerificationError as error:
-        raise VerificationError(f"no backup was made, since the ledger does not verify: {error}") from None
-    with open(target, "rb") as file:
-        os.fsync(file.fileno())
+        raise VerificationError(f"{outcome} does not verify: {error}") from None
 
 
 def back_up(directory: Directory, target: Path, *, with_key: bool) -> Verified:
@@ -67,11 +70,12 @@ def back_up(directory: Directory, target: Path, *, with_key: bool) -> Verified:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ValueError(f"{target} already exists. Name a new directory.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
+    partial = tempfile.TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent)
+    with partial as scratch, _unless_unverified("no backup was made, since the ledger"):
         copy = Directory(Path(scratch, "ledger"))
         copy.path.mkdir(mode=0o700)
         kept = directory.read_checkpoint()  # first, since it may only lag the database
-        (_copy_from_fleet if directory.store else _copy_database)(directory, copy.database, 0o600)
+        _copy_ledger(directory, copy.database, 0o600)
         # The key before its handovers, which are written before it.
         own_key = with_key and not directory.signing_key.is_symlink()
         for path in (*([directory.signing_key] if own_key else []), directory.rotations, directory.digest_key):
@@ -79,12 +83,9 @@ def back_up(directory: Directory, target: Path, *, with_key: bool) -> Verified:
                 copy.publish(copy.path / path.name, path.read_bytes(), 0o600)
         copy.publish(copy.backup_mark, _MARK, 0o600)
         outside = {f"the checkpoint in {directory.checkpoint}": kept or ""} if kept or not directory.store else {}
-        try:
-            with snapshot(copy) as store:
-                verified = verify_store(store, outside)
-                copy.publish(copy.checkpoint, (store.note() or "").encode(), 0o600)
-        except VerificationError as error:
-            raise VerificationError(f"no backup was made, since the ledger does not verify: {error}") from None
+        with snapshot(copy) as store:
+            verified = verify_store(store, outside)
+            copy.publish(copy.checkpoint, (store.note() or "").encode(), 0o600)
         faults.point("backup.before_rename")
         copy.path.replace(target)
     sync_directory(target.parent)
@@ -98,10 +99,8 @@ def _checked_backup(source: Directory, directory: Directory) -> Verified:
         raise ValueError(f"{source} holds no ledger.db. Name a directory made by `auditable ledger backup`.")
     if os.path.realpath(source.path) == os.path.realpath(directory.path):
         raise ValueError(f"{source} is the ledger itself. Name the ledger with --dir, and the backup after `restore`.")
-    try:
+    with _unless_unverified("nothing was restored, since the backup"):
         verified = verify(source)
-    except VerificationError as error:
-        raise VerificationError(f"nothing was restored, since the backup does not verify: {error}") from None
     origin = (directory.read_checkpoint() or "").partition("\n")[0]
     if origin.startswith("auditable/") and origin != verified.key.partition("+")[0]:
         raise ValueError(f"{source} is a backup of another ledger than {directory}. Restore it to a new directory.")
@@ -119,7 +118,7 @@ def restore(source: Directory, directory: Directory, stop: Callable[[], object])
     incoming = directory.replaced / f"incoming-{os.urandom(6).hex()}"
     incoming.mkdir(parents=True, mode=0o700)
     try:
-        _copy_database(source, incoming / "ledger.db", directory.mode())
+        _copy_ledger(source, incoming / "ledger.db", directory.mode())
         with no_writer(directory, stop, "restored"):
             directory.publish(directory.backup_mark, _MARK, directory.mode())
             # What the directory still has is newer, and its checkpoint tells how much is lost.

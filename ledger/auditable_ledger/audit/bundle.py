@@ -1,10 +1,7 @@
 """One run's records with their proofs, in a file that can be checked with no ledger. `docs/format.md` describes it.
 
 A bundle proves that its records are in the signed log. It cannot prove that the run has no others.
-
-A bundle's readable summary. No I/O.
-
-Checking a bundle makes the summary again and compares the two, so every character here is part of bundle format 1.
+Checking one makes its summary again, so every character from `heading` and `lines_of` is part of bundle format 1.
 """
 
 import bisect

@@ -1,5 +1,6 @@
 """Verify the ledger that a directory names, in either store. `schema/integrity.py` has the checks themselves."""
 
+import sqlite3
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
@@ -38,9 +39,12 @@ def verify(
     notes = {f"checkpoint {number} of those that you gave": note for number, note in enumerate(earlier, 1)}
     if outside is not None or not (earlier or directory.store):
         notes[f"the checkpoint in {directory.checkpoint}"] = outside or ""
-    with snapshot(directory) as store:
-        verified = (verify_chain if chain_only else verify_store)(store, notes, key)
-        alarm = store.alarm()
+    try:
+        with snapshot(directory) as store:
+            verified = (verify_chain if chain_only else verify_store)(store, notes, key)
+            alarm = store.alarm()
+    except sqlite3.Error as error:
+        raise VerificationError(f"the derived tables of {directory.shown} cannot be built again: {error}") from None
     if alarm not in (None, IS_BACKUP):
         raise VerificationError(f"a host has stopped the fleet, since {alarm}; `auditable ledger recover` records that")
     if joining == "admitted" and verified.fleet and verified.fleet.is_open:

@@ -1,7 +1,7 @@
 """A process's way to the ledger.
 
-`observe` hands a record to the spool and returns. Everything else is a request
-to the writer, which is started if need be, and asked again if it dies.
+`observe` hands a record to the spool and returns. Leases on this host are the kernel's. Everything
+else is a request to the writer, which is started if need be, and asked again if it dies.
 """
 
 import atexit
@@ -25,6 +25,7 @@ from ..ipc import protocol, transport
 from ..ipc.leases import ALIVE, Holder, alive, leases_of
 from ..ipc.spool import UNTAGGED, URGENT, Spool
 from ..keys import DigestKey, has_signing_key
+from ..system import NO_SIGNAL
 from ..tlog.record import RECORD_BYTES, Entry, encode
 from . import spawn
 
@@ -35,7 +36,6 @@ PROBE_EVERY = 0.25
 _IDLE_CONNECTIONS = 8
 _STARTS = 3
 _WATCH_EVERY = 0.5
-_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _LOAD_PAGE = 200
 _AS_LONG_AS_IT_TAKES = 7 * 86400
 
@@ -202,10 +202,6 @@ class Client:
             raise Unavailable(f"{self.directory} cannot be written ({error.strerror}). Do this as its owner.") from None
         try:
             return self.ask(ask, answer, timeout=_AS_LONG_AS_IT_TAKES)
-        except Unavailable as error:
-            if f"Invalid value '{type(ask).__name__}'" not in str(error):
-                raise
-            raise Unavailable("the ledger process is from an older release. Run `auditable ledger stop`.") from None
         finally:
             permit.unlink(missing_ok=True)
 
@@ -246,8 +242,6 @@ class Client:
 
     def ask(self, ask: protocol.Operation, answer: type[T], *, timeout: float | None = None) -> T:
         """Raises Unavailable after `timeout` seconds in which the writer gave no sign of progress."""
-        if self._store:  # a sidecar of an older release would take the request for its SQLite ledger
-            self.directory.require_usable()
         self._require_right_ledger(ask)
         timeout = self.timeout if timeout is None else timeout
         deadline = time.monotonic() + timeout
@@ -316,7 +310,7 @@ class Client:
         with contextlib.suppress(OSError):
             if connection := transport.connect(self.directory):
                 with connection:
-                    connection.send(self._request(ask, None), _NO_SIGNAL)
+                    connection.send(self._request(ask, None), NO_SIGNAL)
                 return
         self.wake()
 
@@ -342,7 +336,7 @@ class Client:
         try:
             if connection.gettimeout() != timeout:  # setting it is a system call
                 connection.settimeout(timeout)
-            connection.sendall(request, _NO_SIGNAL)
+            connection.sendall(request, NO_SIGNAL)
             buffer = bytearray()
             while (reply := protocol.decode_reply(transport.receive(connection, buffer))).outcome == "working":
                 connection.settimeout(after_heartbeat or timeout)
@@ -385,8 +379,6 @@ class Client:
 
 def _decoded(reply: protocol.Reply, answer: type[T]) -> T:
     if reply.outcome != "ok":
-        if reply.message.startswith("the request was malformed"):  # as an earlier release answers a newer request
-            raise Unavailable(f"{reply.message}. If the ledger process is older, run `auditable ledger stop`.")
         raise {"conflict": Conflict, "busy": Busy}.get(reply.outcome, Unavailable)(reply.message)
     return msgspec.json.decode(reply.value or b"null", type=answer)
 

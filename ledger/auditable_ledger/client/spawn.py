@@ -1,7 +1,6 @@
 """Start and stop the writer: as a detached process, or on a thread of this one."""
 
 import contextlib
-import fcntl
 import importlib.util
 import os
 import subprocess
@@ -11,6 +10,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .. import system
 from ..address import NO_DRIVER, STORE_VARIABLE
 from ..directory import EXPECT_VARIABLE, Directory
 from ..errors import Unavailable
@@ -28,15 +28,7 @@ sys.path += [root for root in os.environ.pop("AUDITABLE_ROOTS").split(os.pathsep
 from auditable_ledger.__main__ import main
 main(*sys.argv[1:])
 """
-_NEEDED = (
-    "auditable_ledger",
-    "msgspec",
-    "cryptography",
-    "_cffi_backend",
-    "psycopg",
-    "psycopg_binary",
-    "typing_extensions",
-)
+_NEEDED = "auditable_ledger", "msgspec", "cryptography", "_cffi_backend"
 _DRIVER = "psycopg", "psycopg_binary", "typing_extensions"
 _NOT_INHERITED = "PYTHONPATH", "PYTHONINSPECT", "PYTHONSTARTUP"
 _LONGEST_EXIT = 600  # it first commits all that is spooled
@@ -67,14 +59,12 @@ def spawn(directory: Directory, idle_timeout: float) -> bool:
         raise Unavailable("this program cannot start a Python process. Set AUDITABLE_MODE=embedded.")
     with contextlib.ExitStack() as stack:
         # The sidecar inherits this lock and keeps it until it listens, so racing clients start just one.
-        lock = _above_standard_streams(directory.open(directory.start_lock, os.O_RDWR))
+        lock = system.above_standard_streams(directory.open(directory.start_lock, os.O_RDWR))
         stack.callback(os.close, lock)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not system.try_lock_file(lock, system.EXCLUSIVE):
             return False
         if transport.is_listening(directory):
-            fcntl.flock(lock, fcntl.LOCK_UN)
+            system.try_lock_file(lock, system.UNLOCKED)
             return False
         log = directory.open(directory.log, os.O_WRONLY | os.O_APPEND)
         stack.callback(os.close, log)
@@ -101,14 +91,6 @@ def spawn(directory: Directory, idle_timeout: float) -> bool:
         except (OSError, subprocess.TimeoutExpired) as error:
             raise Unavailable(f"a ledger process cannot be started ({error}). Set AUDITABLE_MODE=embedded.") from None
     return True
-
-
-def _above_standard_streams(descriptor: int) -> int:
-    """A daemon that closed its standard streams gets their numbers back for other files."""
-    try:
-        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
-    finally:
-        os.close(descriptor)
 
 
 def last_words(directory: Directory) -> str:
@@ -153,21 +135,7 @@ class Embedded:
             running, self._running = self._running, None
             if running:
                 running[0].stop(for_good=for_good)
-                _join(running[1])
-
-
-def _join(thread: threading.Thread) -> None:
-    """Before Python 3.13, `join` returns while the thread still runs OpenSSL's clean-up, under a global lock.
-
-    A child forked then would inherit the lock as taken, and hang at its first signature.
-    """
-    thread.join()
-    if os.path.isdir("/proc/self/task"):
-        deadline = time.monotonic() + 10
-        while os.path.exists(f"/proc/self/task/{thread.native_id}") and time.monotonic() < deadline:
-            time.sleep(0.0002)
-    elif sys.version_info < (3, 13):
-        time.sleep(0.02)
+                system.join_thread(running[1])
 
 
 def wait_for_exit(directory: Directory, pid: int | None) -> None:
@@ -179,12 +147,11 @@ def wait_for_exit(directory: Directory, pid: int | None) -> None:
             raise Unavailable(f"the ledger process has not exited. Its pid is in {directory.writer_lock}.")
         time.sleep(0.005)
 
-    while pid is not None and _is_running(pid):
+    while pid is not None and system.is_running(pid):
         pause()
     with contextlib.suppress(FileNotFoundError), open(directory.writer_lock, "rb") as lock:
         while pid is None and not transport.is_listening(directory):
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            if system.try_lock_file(lock.fileno(), system.SHARED):
                 with contextlib.suppress(OSError):
                     directory.socket.unlink()  # left by a writer that was killed
                 return
@@ -192,24 +159,6 @@ def wait_for_exit(directory: Directory, pid: int | None) -> None:
 
 
 def is_starting(directory: Directory) -> bool:
-    try:
-        with open(directory.start_lock, "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+    with contextlib.suppress(OSError):
+        return system.is_locked(directory.start_lock)
     return False
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass
-    if os.path.isdir("/proc/self"):
-        with contextlib.suppress(OSError):
-            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][:1] != "Z"
-        return False
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
-    return state.strip()[:1] not in ("", "Z")

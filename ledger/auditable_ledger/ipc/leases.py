@@ -1,6 +1,6 @@
 """Exclusive leases on names, across threads, tasks and processes.
 
-Between processes a lease is a lock on one byte of a file: see `locks.py`. So the
+Between processes a lease is a lock on one byte of a file: see `system.py`. So the
 kernel frees a dead holder's leases, and neither a restart of the sidecar nor a tool
 that reads the file touches them. A forked child closes its copy, and inherits none.
 
@@ -13,8 +13,8 @@ import threading
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 
-from ..directory import Directory, is_same_file
-from ..system import EXCLUSIVE, UNLOCKED, no_fork, try_lock
+from ..directory import Directory
+from ..system import EXCLUSIVE, UNLOCKED, is_open, is_same_file, no_fork, try_lock
 
 ALIVE = "step:"
 
@@ -54,9 +54,8 @@ class Leases:
 
     def _close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
-        with contextlib.suppress(OSError):
-            if descriptor is not None and os.path.samestat(os.fstat(descriptor), self._opened):
-                os.close(descriptor)
+        if descriptor is not None and is_open(descriptor, self._opened):
+            os.close(descriptor)
 
     def _file(self) -> int:
         if self._descriptor is not None and not self._held and not is_same_file(self._descriptor, self._path):
@@ -97,11 +96,11 @@ class Leases:
                     holders.remove(holder)
                     if not holders:
                         del self._held[offset]
-                        try_lock(self._file_as_opened(), UNLOCKED, offset, 1)
+                        self._unlock(offset, 1)
 
-    def _file_as_opened(self) -> int:
+    def _unlock(self, start: int = 0, length: int = 0) -> None:
         assert self._descriptor is not None
-        return self._descriptor
+        try_lock(self._descriptor, UNLOCKED, start, length)
 
     @contextlib.contextmanager
     def all_taken(self) -> Iterator[bool]:
@@ -115,7 +114,7 @@ class Leases:
             yield taken
         finally:
             if taken:
-                try_lock(self._file_as_opened(), UNLOCKED)
+                self._unlock()
 
     def is_free(self, name: str) -> bool:
         probe = Holder()

@@ -9,7 +9,6 @@ can be locked is complete.
 """
 
 import contextlib
-import fcntl
 import logging
 import os
 import struct
@@ -18,8 +17,9 @@ from collections import deque
 from zlib import crc32
 
 from .. import clock
-from ..directory import SPOOL_SUFFIX, Directory, is_same_file, sync_directory
+from ..directory import SPOOL_SUFFIX, Directory
 from ..errors import Unavailable
+from ..system import EXCLUSIVE, is_same_file, sync_directory, try_lock_file
 from ..tlog.record import Body, Entry, encode
 
 # Length, CRC-32 and tag. The tag lets a gate wait for the few records that it needs, not for a backlog.
@@ -148,7 +148,7 @@ class Spool:
         draft = self._directory.spool / clock.new_id()
         descriptor = self._directory.open(draft, os.O_WRONLY | os.O_APPEND, group=0o060)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            try_lock_file(descriptor, EXCLUSIVE)  # nobody else opens it under this name
             self._path = str(draft.rename(draft.with_suffix(SPOOL_SUFFIX)))
         except OSError:
             os.close(descriptor)

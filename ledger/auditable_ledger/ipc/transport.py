@@ -1,35 +1,12 @@
 """Length-prefixed frames over the ledger's Unix socket."""
 
-import contextlib
-import os
 import socket
 import struct
-import tempfile
-from collections.abc import Iterator
 
 from ..directory import Directory
+from ..system import socket_name
 
 LENGTH = struct.Struct("<I")
-MAX_ADDRESS = 100  # sun_path holds 108 bytes on Linux and 104 on macOS
-DESCRIPTORS = "/proc/self/fd"
-
-
-@contextlib.contextmanager
-def address(directory: Directory) -> Iterator[str]:
-    """A name for the socket that is short enough to bind or connect. The socket itself never moves."""
-    name = directory.socket.name
-    if len(os.fsencode(directory.socket)) <= MAX_ADDRESS:
-        yield str(directory.socket)
-    elif os.path.isdir(DESCRIPTORS):
-        descriptor = os.open(directory.path, os.O_RDONLY)
-        try:
-            yield f"{DESCRIPTORS}/{descriptor}/{name}"
-        finally:
-            os.close(descriptor)
-    else:
-        with tempfile.TemporaryDirectory(dir="/tmp") as private:
-            os.symlink(directory.path, f"{private}/d")
-            yield f"{private}/d/{name}"
 
 
 def connect(directory: Directory) -> socket.socket | None:
@@ -37,7 +14,7 @@ def connect(directory: Directory) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.setblocking(False)
-        with address(directory) as name:
+        with socket_name(directory.socket) as name:
             connection.connect(name)
     except OSError as error:
         connection.close()

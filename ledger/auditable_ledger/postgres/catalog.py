@@ -1,6 +1,4 @@
-"""How a PostgreSQL schema differs from ours. It only reads, so an auditor's role can ask.
-
-Whether the functions, aggregates and operators in a PostgreSQL schema are those of `postgres_functions.py`.
+"""How a PostgreSQL schema and its functions differ from ours. It only reads, so an auditor's role can ask.
 
 The server keeps no definition as it was written, and each version prints one in its own way. So two expressions,
 or two queries, count as the same if this server makes the same plan for both.

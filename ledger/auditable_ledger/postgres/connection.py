@@ -1,7 +1,4 @@
-"""A connection to PostgreSQL that takes the stores' own statements, and raises the ledger's own errors.
-
-The stores' own statements are written for SQLite. This is all that PostgreSQL needs changed in them. No I/O.
-"""
+"""A connection to PostgreSQL that takes the stores' statements, written for SQLite, and raises our own errors."""
 
 import contextlib
 import functools
@@ -82,7 +79,7 @@ def connect(address: Address, adapters: Any = None) -> "psycopg.Connection[Row]"
     try:
         raw = psycopg.connect(autocommit=True, cursor_factory=psycopg.RawCursor, context=adapters, **settings)
     except (psycopg.Error, UnicodeError) as error:
-        said = _said(address, error)
+        said = said_by(address, error)
         if any(sign in said for sign in _REFUSALS):
             raise NoKey(f"{address} refuses the connection: {said}. Check {STORE_VARIABLE}.") from None
         raise Busy(f"{address} cannot be reached: {said}. Check the server, and {STORE_VARIABLE}.") from None
@@ -96,12 +93,12 @@ def connect(address: Address, adapters: Any = None) -> "psycopg.Connection[Row]"
     return raw
 
 
-def _said(address: Address, error: Exception) -> str:
+def said_by(address: Address, error: Exception) -> str:
     return address.without_password(" ".join(str(error).partition("\n")[0].split())).rstrip(".")
 
 
 def explained(address: Address, error: psycopg.Error) -> LedgerError:
-    said, state = _said(address, error), error.sqlstate or "08"
+    said, state = said_by(address, error), error.sqlstate or "08"
     if state == "55P03":
         return Locked(f"{address} is locked by another connection. It may be erasing, recovering or stopped.")
     if state[:2] in ("08", "40", "57") or state == "25P03":

@@ -42,7 +42,7 @@ FLEET = {
     id INTEGER PRIMARY KEY CHECK (id = 0),
     digest_key TEXT NOT NULL
 )""",
-    # A row for each erasure whose text may still be in dead rows: see `fleet/scrub.py`.
+    # A row for each erasure whose text may still be in dead rows: see `erasure.py`.
     "erasing": """CREATE TABLE erasing (
     seq BIGINT PRIMARY KEY
 )""",
@@ -53,12 +53,12 @@ FLEET = {
     key TEXT NOT NULL,
     seen_at TIMESTAMPTZ NOT NULL
 )""",
-    # The host that each recording process is on, by the series of its ids: see `fleet/processes.py`.
+    # The host that each recording process is on, by the series of its ids: see `hosts.py`.
     "host_processes": """CREATE TABLE host_processes (
     series TEXT COLLATE "C" PRIMARY KEY,
     host_id TEXT NOT NULL
 )""",
-    # One row for each gated call, sweep or compensation: see `fleet/leases.py`.
+    # One row for each gated call, sweep or compensation: see `leases.py`.
     "leases": """CREATE TABLE leases (
     holder TEXT PRIMARY KEY,
     family TEXT NOT NULL,

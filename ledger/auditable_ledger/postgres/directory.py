@@ -7,8 +7,8 @@ from ..address import STORE_VARIABLE, Address, address_of
 from ..directory import EXPECT_VARIABLE, Directory
 from ..errors import Unavailable
 
-# The size of what a migration leaves as `ledger.db`: one page, the smallest that SQLite has. No ledger is so small.
-STUB_BYTES = 512
+# An earlier release's migration left a `ledger.db` of this size. No ledger is so small.
+_STUB_BYTES = 512
 
 
 class FleetDirectory(Directory):
@@ -46,7 +46,7 @@ class FleetDirectory(Directory):
 
     def holds_sqlite_ledger(self) -> bool:
         try:
-            return self.database.stat().st_size != STUB_BYTES
+            return self.database.stat().st_size != _STUB_BYTES
         except OSError:
             return False
 

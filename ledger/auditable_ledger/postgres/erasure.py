@@ -1,9 +1,7 @@
-"""Remove payloads from a fleet's tables, in one transaction. `scrub.py` then removes the copies.
+"""Erase from a fleet: from its tables in one transaction, then from PostgreSQL's files and each host's directory.
 
 What to erase is chosen in a private SQLite copy, by the very SQL that a lone ledger uses. Most of that copy is
 made before the log is locked, so the other hosts wait only for the rest.
-
-The last part of an erasure in a fleet: the copies in PostgreSQL's files, and in each host's directory.
 
 A row in `erasing` says that dead rows may still hold erased text, and any host finishes the job. Each host keeps
 the id of the last erasure for which it cleaned its own directory, so one that was away does it on its return.
@@ -13,15 +11,17 @@ import contextlib
 import time
 
 from .. import faults
-from ..directory import Directory, sync_directory
+from ..directory import Directory
 from ..errors import Busy, Locked, Unavailable, VerificationError
 from ..ipc.protocol import Erase, Erased
 from ..schema import tables
 from ..schema.chain import Walk
 from ..schema.run_status import forget_errors
+from ..server import service
 from ..server.ingest import Intake
-from ..sqlite.erasure import UNFINISHED, clean_directory, erased_ranges, planned
+from ..sqlite.erasure import clean_directory, erased_ranges, planned
 from ..sqlite.store import SqliteStore, scratch
+from ..system import sync_directory
 from ..tlog.record import Entry, encode
 from . import ddl
 from .sequencer import FleetWriter
@@ -29,97 +29,12 @@ from .store import LOCK_SPACE, PostgresStore
 
 _TABLES = "payloads", "runs", "run_entries", *tables.FROM_PAYLOADS
 _SCRUB_LOCK = -1
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 60.0
+_LOCK_TRIES = 10
+_FIRST_PAUSE = 0.1
 # A rewrite keeps each dead row that any snapshot could still see. `relfrozenxid` tells how old those may be.
 _IS_PAST = """SELECT bool_and(age(c.relfrozenxid) < age(e.xmin)) FROM pg_class AS c, erasing AS e
     WHERE c.oid = ?::regclass AND e.seq = ANY (?)"""
 _BLANKS = {"text": "''", "int8": "0", "float8": "0"}
-
-
-def begin(store: PostgresStore, seq: int) -> None:
-    """Call it last in the erasure's transaction. The planner's statistics hold samples of each column."""
-    for table in _TABLES:
-        # ANALYZE leaves the statistics of an empty table as they were.
-        if empty := not store.value(f"SELECT EXISTS (SELECT 1 FROM {table})"):
-            blanks = ", ".join(_BLANKS[kind] for kind in ddl.COLUMNS[table].values())
-            store.db.execute(f"INSERT INTO {table} VALUES ({blanks})")
-        store.db.script(f"ANALYZE {table}")
-        if empty:
-            store.db.execute(f"DELETE FROM {table}")
-    store.db.execute("INSERT INTO erasing VALUES (?) ON CONFLICT DO NOTHING", (seq,))
-
-
-class Scrub:
-    def __init__(self, directory: Directory) -> None:
-        self._directory = directory
-        self.problem: str | None = None
-        self._seen: str | None = None  # the head, when there was last nothing to do
-        self._latest: str | None = None
-        self._done: str | None = None
-        self._rewritten: set[tuple[int, str]] = set()
-        self._pause, self._next_try = _FIRST_PAUSE, 0.0
-
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._next_try
-
-    def failed(self, error: Unavailable | None) -> None:
-        """A try can hold the fleet up, so each waits longer than the last."""
-        if self._latest != self._done:
-            self.problem = f"{UNFINISHED}: {error}" if error else None
-            self._pause = _LONGEST_PAUSE if error else min(self._pause * 2, _LONGEST_PAUSE)
-            self._next_try = time.monotonic() + self._pause
-
-    def is_needed(self, writer: FleetWriter) -> bool:
-        return self._seen != writer.last_id or self._directory.erasing.exists()
-
-    def owes_directory(self, writer: FleetWriter) -> bool:
-        """Erasures from before the fleet began were finished by then."""
-        began = min((host.seq for host in writer.keyring.hosts.values()), default=0)
-        sql = f"SELECT record_id FROM records WHERE {tables.RARE} AND kind = 'erasure' AND seq + 0 > ? ORDER BY seq + 0"
-        self._latest = writer.store.value(f"{sql} DESC LIMIT 1", began)
-        with contextlib.suppress(FileNotFoundError):
-            return self._latest not in (None, self._directory.erased.read_text(errors="replace"))
-        return self._latest is not None
-
-    def clean(self, intake: Intake) -> None:
-        """All that was spooled before the erasure must have been drained."""
-        directory = self._directory
-        clean_directory(directory, intake)
-        directory.publish(directory.erased, str(self._latest).encode(), directory.mode(), replace=True)
-
-    def pending(self, writer: FleetWriter) -> list[int]:
-        return (
-            [row[0] for row in writer.store.db.execute("SELECT seq FROM erasing")] if self._latest != self._done else []
-        )
-
-    def finished(self, head: str | None) -> None:
-        self._seen, self._done, self.problem, self._pause = head, self._latest, None, _FIRST_PAUSE
-        if self._directory.erasing.exists():
-            self._directory.erasing.unlink()
-            sync_directory(self._directory.path)
-
-    def rewrite(self, store: PostgresStore, erasures: list[int]) -> bool:
-        """False if a reader, or another host that is at it, is in the way."""
-        if not store.value(f"SELECT pg_try_advisory_lock({LOCK_SPACE}, {_SCRUB_LOCK})"):
-            return False
-        try:
-            # The tiny table comes first, to find out at no cost whether a rewrite would leave anything out.
-            for table in "erasing", *_TABLES:
-                if (max(erasures), table) not in self._rewritten:
-                    store.db.script(f"VACUUM FULL {table}")
-                    if store.value(_IS_PAST, table, erasures) is False:
-                        return False
-                    self._rewritten.add((max(erasures), table))
-            store.db.script("VACUUM FULL pg_catalog.pg_statistic")  # skipped, unless the user owns the database
-            faults.point("erase.after_vacuum")
-            store.db.execute("DELETE FROM erasing WHERE seq = ANY (?)", (erasures,))
-            self._rewritten.clear()
-            return True
-        finally:
-            store.db.execute(f"SELECT pg_advisory_unlock({LOCK_SPACE}, {_SCRUB_LOCK})")
-
-
-_LOCK_TRIES = 10
 
 
 def erase(writer: FleetWriter, ask: Erase) -> Erased:
@@ -155,7 +70,7 @@ def _erase(writer: FleetWriter, ask: Erase, copy: SqliteStore) -> Erased:
         faults.point("erase.after_plan")
         _remove(writer, copy, entries)
         batch = writer.stage(entries, walk.frontier, walk.last_id, own=True)
-        begin(store, report.seq)
+        _begin_scrub(store, report.seq)
         faults.point("erase.before_commit")
     faults.point("erase.after_commit")
     writer.adopt(batch)
@@ -184,3 +99,82 @@ def _remove(writer: FleetWriter, copy: SqliteStore, entries: list[Entry]) -> Non
         WHERE seq BETWEEN (j.value::json ->> 0)::bigint AND (j.value::json ->> 1)::bigint"""
     store.db.execute(sql, (encode(ranges).decode(),))
     forget_errors(store)
+
+
+def _begin_scrub(store: PostgresStore, seq: int) -> None:
+    """Call it last in the erasure's transaction. The planner's statistics hold samples of each column."""
+    for table in _TABLES:
+        # ANALYZE leaves the statistics of an empty table as they were.
+        if empty := not store.value(f"SELECT EXISTS (SELECT 1 FROM {table})"):
+            blanks = ", ".join(_BLANKS[kind] for kind in ddl.COLUMNS[table].values())
+            store.db.execute(f"INSERT INTO {table} VALUES ({blanks})")
+        store.db.script(f"ANALYZE {table}")
+        if empty:
+            store.db.execute(f"DELETE FROM {table}")
+    store.db.execute("INSERT INTO erasing VALUES (?) ON CONFLICT DO NOTHING", (seq,))
+
+
+class Scrub(service.Scrub):
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._seen: str | None = None  # the head, when there was last nothing to do
+        self._latest: str | None = None
+        self._done: str | None = None
+        self._rewritten: set[tuple[int, str]] = set()
+        self._pause = _FIRST_PAUSE
+
+    def failed(self, error: Unavailable) -> None:
+        """A try can hold the fleet up, so each waits longer than the last."""
+        if self._latest != self._done:
+            is_busy = isinstance(error, Busy)
+            self._pause = min(self._pause * 2, service.SCRUB_RETRY_SECONDS) if is_busy else service.SCRUB_RETRY_SECONDS
+            self.problem, self.next_try = None, time.monotonic() + self._pause
+            super().failed(error)
+
+    def is_needed(self, writer: FleetWriter) -> bool:
+        return self._seen != writer.last_id or self._directory.erasing.exists()
+
+    def owes_directory(self, writer: FleetWriter) -> bool:
+        """Erasures from before the fleet began were finished by then."""
+        began = min((host.seq for host in writer.keyring.hosts.values()), default=0)
+        sql = f"SELECT record_id FROM records WHERE {tables.RARE} AND kind = 'erasure' AND seq + 0 > ? ORDER BY seq + 0"
+        self._latest = writer.store.value(f"{sql} DESC LIMIT 1", began)
+        with contextlib.suppress(FileNotFoundError):
+            return self._latest not in (None, self._directory.erased.read_text(errors="replace"))
+        return self._latest is not None
+
+    def clean(self, intake: Intake) -> None:
+        """All that was spooled before the erasure must have been drained."""
+        directory = self._directory
+        clean_directory(directory, intake)
+        directory.publish(directory.erased, str(self._latest).encode(), directory.mode(), replace=True)
+
+    def pending(self, writer: FleetWriter) -> list[int]:
+        rows = writer.store.db.execute("SELECT seq FROM erasing") if self._latest != self._done else ()
+        return [seq for (seq,) in rows]
+
+    def finished(self, head: str | None) -> None:
+        self._seen, self._done, self.problem, self._pause = head, self._latest, None, _FIRST_PAUSE
+        if self._directory.erasing.exists():
+            self._directory.erasing.unlink()
+            sync_directory(self._directory.path)
+
+    def rewrite(self, store: PostgresStore, erasures: list[int]) -> bool:
+        """False if a reader, or another host that is at it, is in the way."""
+        if not store.value(f"SELECT pg_try_advisory_lock({LOCK_SPACE}, {_SCRUB_LOCK})"):
+            return False
+        try:
+            # The tiny table comes first, to find out at no cost whether a rewrite would leave anything out.
+            for table in "erasing", *_TABLES:
+                if (max(erasures), table) not in self._rewritten:
+                    store.db.script(f"VACUUM FULL {table}")
+                    if store.value(_IS_PAST, table, erasures) is False:
+                        return False
+                    self._rewritten.add((max(erasures), table))
+            store.db.script("VACUUM FULL pg_catalog.pg_statistic")  # skipped, unless the user owns the database
+            faults.point("erase.after_vacuum")
+            store.db.execute("DELETE FROM erasing WHERE seq = ANY (?)", (erasures,))
+            self._rewritten.clear()
+            return True
+        finally:
+            store.db.execute(f"SELECT pg_advisory_unlock({LOCK_SPACE}, {_SCRUB_LOCK})")

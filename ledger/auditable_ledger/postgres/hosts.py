@@ -18,11 +18,13 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from .. import clock
-from ..directory import Directory, sync_directory
+from ..directory import Directory
 from ..errors import LedgerError, Unavailable
+from ..keys import has_signing_key
 from ..schema.questions import OPEN_RUNS, OpenRun
 from ..schema.store import Store
 from ..server import signing
+from ..system import sync_directory
 from ..tlog.keyring import Keyring
 from ..tlog.note import VerifierKey
 from ..tlog.record import Body, Entry, encode
@@ -95,18 +97,10 @@ class HostKey:
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        given = signing.supplied()
-        self._is_supplied = given is not None
-        if not given and not os.path.lexists(directory.signing_key):
+        self._is_supplied = signing.supplied() is not None
+        if not has_signing_key(directory):
             directory.publish(directory.signing_key, signing.pem(Ed25519PrivateKey.generate()), 0o600)
-        self.private = given[0] if given else signing.read_key(directory.signing_key)
-
-    @staticmethod
-    def in_hand(directory: Directory) -> Ed25519PrivateKey | None:
-        """The key that a writer would sign with, unless it had to make one."""
-        if given := signing.supplied():
-            return given[0]
-        return signing.read_key(directory.signing_key) if os.path.lexists(directory.signing_key) else None
+        self.private = signing.in_hand(directory) or signing.read_key(directory.signing_key)
 
     def prepare_next(self, to: str | None) -> Ed25519PrivateKey:
         """It is on disk before the chain names it, so a crash cannot lose the only key in force."""

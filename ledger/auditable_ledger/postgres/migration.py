@@ -6,14 +6,13 @@ next writer. The last step is to set `ledger.db` aside.
 """
 
 import contextlib
-import sqlite3
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from .. import faults
 from ..address import STORE_VARIABLE
-from ..directory import Directory, sync_directory
+from ..directory import Directory
 from ..errors import Unavailable, VerificationError
 from ..ipc.leases import leases_of
 from ..keys import DigestKey
@@ -21,13 +20,14 @@ from ..schema import tables
 from ..schema.chain import Walk
 from ..schema.integrity import IS_BACKUP, verify_store
 from ..schema.store import Store
-from ..server.signing import SigningKey
+from ..server.signing import SigningKey, in_hand
 from ..sqlite.sequencer import no_writer, set_aside
 from ..sqlite.store import scratch
 from ..sqlite.store import snapshot as sqlite_snapshot
+from ..system import sync_directory
 from ..tlog.keyring import Keyring
-from .directory import STUB_BYTES, FleetDirectory
-from .hosts import HostKey, identity_of, saved_identity
+from .directory import FleetDirectory
+from .hosts import identity_of, saved_identity
 from .sequencer import FleetWriter
 from .store import PostgresStore, snapshot
 from .upgrade import open_store
@@ -82,19 +82,7 @@ def finish(directory: FleetDirectory) -> Migrated:
     with contextlib.closing(FleetWriter(directory)) as writer:  # which writes the records that open it to hosts
         size, key = writer.frontier.size, str(writer.keyring.current)
     faults.point("migrate.after_founding")
-    aside = set_aside(directory)
-    _leave_stub(directory)
-    return Migrated(size, key, aside)
-
-
-def _leave_stub(directory: Directory) -> None:
-    """An earlier release knows nothing of `host.json`. It refuses a database that is newer than itself.
-
-    With none, it would make an empty one and advise `ledger recover`, which would begin a second ledger.
-    """
-    with contextlib.closing(sqlite3.connect(":memory:")) as db:
-        db.executescript(f"PRAGMA page_size = {STUB_BYTES}; PRAGMA user_version = {tables.VERSION}")
-        directory.publish(directory.database, db.serialize(), directory.mode())
+    return Migrated(size, key, set_aside(directory))
 
 
 def _origin(directory: Directory) -> str:
@@ -168,7 +156,7 @@ def restore(source: Directory, directory: FleetDirectory) -> None:
                 "schema; to keep the address, rename the old one and make it anew."
             )
         secret, keyring = _digest_secret(backup, source, directory), backup.keyring()
-        takes_key = HostKey.in_hand(directory) is None and source.signing_key.exists()
+        takes_key = in_hand(directory) is None and source.signing_key.exists()
         if not keyring.in_fleet:
             _require_founder(keyring, source if takes_key else directory)
         # What the directory still has is newer. With a checkpoint, its agents begin no new ledger meanwhile.
@@ -200,7 +188,7 @@ def _digest_secret(source: Store, *directories: Directory) -> str:
 
 def _require_founder(keyring: Keyring, directory: Directory) -> None:
     """Only its own key can make a ledger a fleet's. Without that, it would arrive and never be written again."""
-    key = HostKey.in_hand(directory)
+    key = in_hand(directory)
     if key is None or key.public_key().public_bytes_raw() != keyring.current.public:
         raise Unavailable(
             f"only the ledger's own key, {keyring.current}, can open it to a fleet, and this process has "

@@ -1,10 +1,8 @@
 """Make a fleet's ledger writable again, from any one host.
 
 Each host knows only of the lost records that it saw, and some hosts are away. So a recovery accepts, for all of
-them, the loss of whatever was signed before it. A host that meets one adds its own gap, and goes on: see `losses.py`.
+them, the loss of whatever was signed before it. A host that meets one adds its own gap, and goes on: see `hosts.py`.
 """
-
-import contextlib
 
 from .. import clock
 from ..errors import Unavailable, VerificationError
@@ -16,7 +14,7 @@ from ..server.sequencer import Batch
 from ..sqlite.recovery import loss_facts, what_was_done
 from ..sqlite.store import scratch
 from ..tlog.keyring import Keyring
-from ..tlog.note import BadNote, Checkpoint, claimed_size
+from ..tlog.note import claimed_size
 from ..tlog.record import Body, Entry
 from . import catalog, ddl
 from .sequencer import FleetWriter
@@ -39,7 +37,7 @@ def recover(writer: FleetWriter) -> str:
             raise Unavailable(f"{error}. A broken chain cannot be recovered: restore a backup first.") from None
         size = walk.frontier.size
         causes += _repair_rows(store, derived, size)
-        own, kept = _opened(inside, writer), _opened(outside, writer)
+        own, kept = writer.opened(inside), writer.opened(outside)
         signed = any(c and c.size == size and walk.roots[size] == c.root for c in (own, kept))
         lost = [c for c in (own, kept) if c and walk.roots[c.size] != c.root]
         if not writer.keyring.in_fleet:
@@ -50,10 +48,7 @@ def recover(writer: FleetWriter) -> str:
         if not (is_gap or causes):
             return "The ledger verifies, so there is nothing to recover."
         cause = (alarm or writer.damage if is_gap else None) or [*causes, "records were lost or rewritten"][0]
-        facts: dict[str, object] = {"cause": cause}
-        if is_gap:
-            longest = (inside, own) if own and own.size > (kept.size if kept else size) else (outside, kept)
-            facts = loss_facts(cause, size, signed, *longest)
+        facts = loss_facts(writer, cause, size, signed, (inside, outside)) if is_gap else dict[str, object](cause=cause)
         writer.frontier, writer.last_id = walk.frontier.copy(), walk.last_id
         try:
             owed = writer.owed()
@@ -69,12 +64,6 @@ def recover(writer: FleetWriter) -> str:
     writer.recoveries.meet(writer.keyring)
     writer.keep_outside(batch.note)
     return what_was_done(size, facts) + (_FOR_ALL if is_gap else "")
-
-
-def _opened(note: str | None, writer: FleetWriter) -> Checkpoint | None:
-    with contextlib.suppress(BadNote):
-        return writer.open(note or "")
-    return None
 
 
 def _repair_definitions(store: PostgresStore) -> list[str]:

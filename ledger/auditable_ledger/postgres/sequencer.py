@@ -1,6 +1,6 @@
 """One of several writers of a ledger in PostgreSQL: how it starts or joins the fleet, and what it may then sign.
 
-A head that other hosts move too. Before a host builds on it, it checks what they have signed.
+Other hosts move the head too. Before this one builds on it, it checks what they have signed.
 """
 
 import contextlib
@@ -38,16 +38,58 @@ _HEAD = f"""SELECT (SELECT note FROM checkpoint), damage, version, seq + 1, reco
     FROM ledger_state LEFT JOIN (SELECT seq, record_id FROM records ORDER BY seq DESC LIMIT 1) AS last ON true"""
 
 
-class Follower(Writer):
+Statement = tuple[Signer, Event, VerifierKey]
+
+_UNFOUNDED = "the records that make the ledger a fleet's cannot be found"
+_TOO_LATE = "this host was out of reach for so long that another took its action to be in doubt. Retry."
+
+
+class FleetWriter(Writer):
     store: PostgresStore
     _note: str
     # What this host has itself found wrong. `damage` may also be another's word.
     _fault: str | None
     _flagged: str | None = None
     _owed_gap: Entry | None = None
-    _followed = False
-    _key: HostKey
-    recoveries: Recoveries
+
+    def __init__(self, directory: FleetDirectory) -> None:
+        super().__init__(directory)
+        directory.require_usable()
+        if (joining := joining_setting()) not in ("open", "admitted"):
+            raise Unavailable(f"{JOIN_VARIABLE} is {joining!r}. Set it to open or admitted.")
+        self._restricts = joining == "admitted"
+        self.recoveries = Recoveries(directory)
+        self.store = open_store(directory.store)
+        try:
+            self._host = identity_of(directory)
+            self._key = HostKey(directory)
+            if not self.store.head()[0]:
+                self._found()
+            self.reload()
+            secret = self._take_digest_key()
+            if is_due(self.store):
+                if not (self.damage or self._key.next()):
+                    self.owed()  # a host that may not join must not shut the older ones out
+                upgrade(self.store)
+            self.leases = LeaseRows(self.store, self._host.id, self.digest_key, leases_of(directory))
+            self.processes = ProcessRows(self.store, self._host.id)
+            # Only a migration leaves a ledger that is no fleet's yet. A second founding would break the chain for good.
+            if not (self.damage or self.keyring.in_fleet or directory.holds_sqlite_ledger()):
+                self.damage = self._fault = _UNFOUNDED if self.signer.key == self.keyring.current else None
+            if self.damage is None:
+                self._join()
+                if self._owed_gap:
+                    self.commit([self._owed_gap], own=True)
+                self.recoveries.meet(self.keyring)
+                if self._note != directory.read_checkpoint():  # a resend may be about to be acknowledged
+                    self.keep_outside(self._note)
+            # For this host's agents, which need not reach the database.
+            if not directory.digest_key.exists() or directory.digest_key.read_bytes().strip() != secret:
+                directory.publish(directory.digest_key, secret + b"\n", directory.mode(), replace=True)
+            self.leases.check_in(host_name(), self.signer.key)
+        except BaseException:
+            self.close()
+            raise
 
     def reload(self) -> None:
         """Start again from record 0 and the last checkpoint that this host signed."""
@@ -130,7 +172,7 @@ class Follower(Writer):
                 return "the database does not match its own signed checkpoint"
         if (signed.size, signed.root, size) != (head.size, head.root(), head.size):
             return "the database does not match its own signed checkpoint"
-        self.frontier, self.last_id, self._note, self._followed = head, last_id, note, True
+        self.frontier, self.last_id, self._note = head, last_id, note
         return None
 
     def _is_last(self, id: str | None, head: Frontier) -> bool:
@@ -150,57 +192,9 @@ class Follower(Writer):
     def adopt(self, committed: Batch) -> None:
         super().adopt(committed)
         self._note = committed.note or self._note
-        self.is_alone, self._followed = not self._followed, False
 
     def note(self) -> str:
         return self._note
-
-
-Statement = tuple[Signer, Event, VerifierKey]
-
-_UNFOUNDED = "the records that make the ledger a fleet's cannot be found"
-_TOO_LATE = "this host was out of reach for so long that another took its action to be in doubt. Retry."
-
-
-class FleetWriter(Follower):
-    def __init__(self, directory: FleetDirectory) -> None:
-        super().__init__(directory)
-        directory.require_usable()
-        if (joining := joining_setting()) not in ("open", "admitted"):
-            raise Unavailable(f"{JOIN_VARIABLE} is {joining!r}. Set it to open or admitted.")
-        self._restricts = joining == "admitted"
-        self.recoveries = Recoveries(directory)
-        self.store = open_store(directory.store)
-        try:
-            self._host = identity_of(directory)
-            self._key = HostKey(directory)
-            if not self.store.head()[0]:
-                self._found()
-            self.reload()
-            secret = self._take_digest_key()
-            if is_due(self.store):
-                if not (self.damage or self._key.next()):
-                    self.owed()  # a host that may not join must not shut the older ones out
-                upgrade(self.store)
-            self.leases = LeaseRows(self.store, self._host.id, self.digest_key, leases_of(directory))
-            self.processes = ProcessRows(self.store, self._host.id)
-            # Only a migration leaves a ledger that is no fleet's yet. A second founding would break the chain for good.
-            if not (self.damage or self.keyring.in_fleet or directory.holds_sqlite_ledger()):
-                self.damage = self._fault = _UNFOUNDED if self.signer.key == self.keyring.current else None
-            if self.damage is None:
-                self._join()
-                if self._owed_gap:
-                    self.commit([self._owed_gap], own=True)
-                self.recoveries.meet(self.keyring)
-                if self._note != directory.read_checkpoint():  # a resend may be about to be acknowledged
-                    self.keep_outside(self._note)
-            # For this host's agents, which need not reach the database.
-            if not directory.digest_key.exists() or directory.digest_key.read_bytes().strip() != secret:
-                directory.publish(directory.digest_key, secret + b"\n", directory.mode(), replace=True)
-            self.leases.check_in(host_name(), self.signer.key)
-        except BaseException:
-            self.close()
-            raise
 
     def _found(self) -> None:
         """Several may try at once. The first to take the lock writes record 0, and the others join."""

@@ -24,6 +24,7 @@ _RECONNECT_AFTER = 0.1
 
 class FleetService(Service[FleetWriter]):
     directory: FleetDirectory
+    _scrub: Scrub
 
     def __init__(self, directory: Directory) -> None:
         super().__init__(directory)
@@ -114,33 +115,25 @@ class FleetService(Service[FleetWriter]):
                     statements.append((writer.signer, ask.what, key))
             return len(statements)
 
-    def _erase(self, ask: protocol.Erase) -> protocol.Erased:
-        self._require_all_read()
-        with self._writing() as writer, present(self.directory):
-            report = erase(writer, ask)
+    def _at_length(self, writer: FleetWriter) -> contextlib.AbstractContextManager[None]:
+        return present(self.directory)
+
+    def _remove(self, writer: FleetWriter, ask: protocol.Erase) -> protocol.Erased:
+        report = erase(writer, ask)
         if not ask.dry_run:
             self._scrub = Scrub(self.directory)
-            self.finish_erasure()
-            if self._scrub.problem:
-                raise Unavailable(self._scrub.problem)
         return report
 
     def _recover(self) -> str:
-        with self._writing(sound=False) as writer, present(self.directory):
+        with self._writing(sound=False) as writer, self._at_length(writer):
             done = recover(writer)
         self.close()
         return done
 
-    def finish_erasure(self) -> None:
-        try:
-            if self._scrub.is_due() and self._writer and self._scrub.is_needed(self._writer):
-                self._try_scrub(self._scrub)
-        except Busy:
-            self._scrub.failed(None)
-        except Unavailable as error:
-            self._scrub.failed(error)
-
-    def _try_scrub(self, scrub: Scrub) -> None:
+    def _try_scrub(self) -> None:
+        scrub = self._scrub
+        if not (self._writer and scrub.is_needed(self._writer)):
+            return
         with self._writing() as writer:
             head, owed = writer.last_id, scrub.owes_directory(writer)
         if owed:
@@ -149,13 +142,10 @@ class FleetService(Service[FleetWriter]):
             if owed:
                 scrub.clean(self.intake)
             if erasures := scrub.pending(writer):
-                with present(self.directory):
+                with self._at_length(writer):
                     if not scrub.rewrite(writer.store, erasures):
                         raise Locked("a reader, or another host's scrub, is in the way")
             scrub.finished(head)
-
-    def trouble(self) -> str | None:
-        return super().trouble() or self._scrub.problem
 
 
 def _changes_something(writer: FleetWriter, ask: protocol.Manage, key: VerifierKey) -> bool:

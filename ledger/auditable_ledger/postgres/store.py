@@ -1,29 +1,22 @@
-"""The ledger in one schema of a PostgreSQL database. An advisory lock gives its writers their order.
-
-Which of a batch's names a table already has, without a search of its index for each.
-
-The ids of one process ascend, so most of a batch lies past the last that is stored, and one search shows that for all.
-Only the speed rests on that: the answer is right for any names, since the columns sort as Python's strings do.
-"""
+"""The ledger in one schema of a PostgreSQL database. An advisory lock gives its writers their order."""
 
 import contextlib
 import operator
-import sqlite3
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any, Self
+from typing import Any
 
 from .. import clock
 from ..address import STORE_VARIABLE, Address
 from ..directory import Directory
 from ..errors import LedgerError, Locked, Unavailable, VerificationError
 from ..schema import tables
-from ..schema.projection import consequential, from_bodies, project, project_consequences
-from ..schema.store import BODIES, LOWEST_STORED_LEVEL, Damaged, Prepared, Row, Store, T, payload_rows, record_rows
+from ..schema.projection import project
+from ..schema.store import BODIES, LOWEST_STORED_LEVEL, Damaged, Row, Store, T
 from ..sqlite.store import scratch
 from ..tlog.merkle import Node
-from ..tlog.record import Draft, Record, encode
+from ..tlog.record import Record, encode
 from . import catalog, ddl, fitting
 from .connection import PostgresConnection, insertion
 
@@ -32,6 +25,11 @@ _WORTH_A_RANGE = 64
 
 
 def present(db: PostgresConnection, table: str, column: str, names: Sequence[str]) -> set[str]:
+    """Which of the names a table already has, without a search of its index for each.
+
+    The ids of one process ascend, so most of a batch lies past the last that is stored, and one search shows that for
+    all. Only the speed rests on that: the columns sort as Python's strings do, so the answer is right for any names.
+    """
     if len(names) >= _WORTH_A_RANGE:
         names = _possible(db, table, column, dict.fromkeys(names))
     if not names:
@@ -104,18 +102,11 @@ class PostgresStore(Store):
         self._version: int | None = None
         self._fetched: dict[tuple[int, int], Any] = {}
 
-    @classmethod
-    def for_writing(cls, address: Address) -> Self:
-        store = cls(address)
-        try:
-            store.db.script(_WRITER_SETTINGS)
-            if not store.exists():
-                store._create()
-            store.refuse_newer()
-        except BaseException:
-            store.close()
-            raise
-        return store
+    def begin_writing(self) -> None:
+        self.db.script(_WRITER_SETTINGS)
+        if not self.exists():
+            self._create()
+        self.refuse_newer()
 
     def close(self) -> None:
         self.db.raw.close()
@@ -213,18 +204,6 @@ class PostgresStore(Store):
         known = present(self.db, "client_ids", "id", names := [*map(fitting.fit, ids)])
         return {id for id, name in zip(ids, names, strict=True) if name in known} if known else known
 
-    def prepare_first(self, drafts: Sequence[Draft], size: int) -> Sequence[Prepared]:
-        return [Prepared([payload_rows(enumerate([draft.payload for draft in drafts], size))], ())]
-
-    def prepare(self, records: Sequence[Record], nodes: Iterable[Node]) -> Prepared:
-        fitted = self.fitted(records)
-        return Prepared([record_rows(records), *from_bodies(fitted, nodes, are_new=True)], consequential(fitted))
-
-    def write(self, prepared: Prepared) -> None:
-        for rows in prepared.writes:
-            self.insert(*rows)
-        project_consequences(self, prepared.consequential)
-
     def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
         project(self, self.fitted(records), nodes)
 
@@ -287,5 +266,5 @@ def snapshot(directory: Directory) -> Iterator[PostgresStore]:
                 raise VerificationError(f"{directory.shown} holds no ledger. Check {STORE_VARIABLE}")
             store.refuse_newer()
             yield store
-    except (Damaged, sqlite3.Error) as error:  # the second is from a scratch ledger
+    except Damaged as error:
         raise VerificationError(str(error)) from None

@@ -1,4 +1,4 @@
-"""Bring a fleet's derived tables up to date, as `upgrade.py` does a lone ledger's.
+"""Bring a fleet's derived tables up to date, as `sqlite/upgrade.py` does a lone ledger's.
 
 It is one transaction under the log's lock. Each writer looks at the version under that lock before it appends, so one
 of an older release stops at its next commit. Tables are widened in place, which keeps grants and users' own views.
@@ -6,10 +6,9 @@ of an older release stops at its next commit. Tables are widened in place, which
 
 from .. import faults
 from ..address import Address
-from ..errors import Unavailable, VerificationError
+from ..errors import Unavailable
 from ..schema import tables as schema
-from ..schema.chain import Walk
-from ..sqlite.store import scratch
+from ..schema.chain import rebuilt
 from . import catalog, ddl
 from .store import PostgresStore
 
@@ -23,8 +22,9 @@ _ACCESS = """SELECT format('ALTER TABLE %I OWNER TO %s', ?1::text, relowner::reg
 
 def open_store(address: Address) -> PostgresStore:
     """For writing. Tables that an older release made, and left empty, are upgraded at once."""
-    store = PostgresStore.for_writing(address)
+    store = PostgresStore(address)
     try:
+        store.begin_writing()
         if not store.head()[0]:
             upgrade(store)
     except BaseException:
@@ -59,11 +59,7 @@ def _upgrade(store: PostgresStore) -> None:
     sound = then.keys() - catalog.altered_tables(db, then)
     made = [name for name in changed if name in sound or not (name in then or name in present)]
     tables = [name for name in made if catalog.kind_of(name) == "table"]
-    with scratch() as derived:
-        try:
-            Walk().run(store.rows(), lambda records, nodes: derived.derive(store.fitted(records), nodes))
-        except VerificationError as error:
-            raise Unavailable(f"the ledger cannot be upgraded: {error}. Restore a backup.") from None
+    with rebuilt(store) as derived:
         # Readers wait only from here on.
         for table in tables:
             if table in then:

@@ -1,1 +1,1 @@
-"""The tables, how records project into them, and the SQL that both stores share."""
+"""The tables, how records project into them, and the SQL and the checks that both stores share."""

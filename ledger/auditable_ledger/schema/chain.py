@@ -1,18 +1,19 @@
 """One pass over the stored chain, in flat memory: what verifying, recovering, upgrading and erasing share."""
 
+import contextlib
 import itertools
 import sqlite3
 from binascii import hexlify
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
 import msgspec
 
-from ..errors import VerificationError
-from ..tlog.merkle import Frontier, Node, leaf_hash, leaf_hashes
+from ..errors import Unavailable, VerificationError
+from ..tlog.merkle import Frontier, Node, leaf_hash
 from ..tlog.record import FORMAT_VERSION, KEY_KINDS, Detail, Payload, Record, StoredBody, decode_body, decode_detail
-from .store import LOWEST_STORED_LEVEL
+from .store import LOWEST_STORED_LEVEL, Store
 
 _BATCH_BYTES = 2 << 20
 _SKIM_ROWS = 512
@@ -120,7 +121,7 @@ class Links:
         if not self.last_id or seqs[0] != first or seqs[-1] != first + count - 1:
             return False
         try:
-            leaves = leaf_hashes(bodies)
+            leaves = [*map(leaf_hash, bodies)]
             if b" ".join(ids) != hexlify(b"".join(leaves), b" ", 32):
                 return False
         except TypeError:
@@ -216,3 +217,14 @@ class Walk(Links):
         except (sqlite3.IntegrityError, ValueError) as error:
             where = f"records {records[0].seq} to {records[-1].seq}"
             raise VerificationError(f"{where} contradict each other, so they were rewritten ({error})") from None
+
+
+@contextlib.contextmanager
+def rebuilt(store: Store) -> Iterator[Store]:
+    """For an upgrade: today's derived tables for its records, in a private ledger."""
+    with store.scratch() as derived:
+        try:
+            Walk().run(store.rows(), lambda records, nodes: derived.derive(store.fitted(records), nodes))
+        except VerificationError as error:
+            raise Unavailable(f"the ledger cannot be upgraded: {error}. Restore a backup.") from None
+        yield derived

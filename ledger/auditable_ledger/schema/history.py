@@ -2,6 +2,7 @@
 
 import functools
 import re
+from typing import NamedTuple
 
 from . import tables
 
@@ -9,8 +10,18 @@ _RARE_IN_2 = "kind IN ('rotation', 'erasure')"
 _HELD_IN_2 = "status IN ('pending_review', 'approved', 'rejected')"
 _WAITING_IN_2 = "status IN ('running', 'in_doubt', 'compensating', 'compensation_failed', 'approved')"
 
+
+class Lacking(NamedTuple):
+    """A table as the next version has it, less these columns."""
+
+    columns: tuple[str, ...]
+
+    def of(self, definition: str) -> str:
+        return re.sub(rf",\n    ({'|'.join(self.columns)}) [^,\n]*", "", definition)
+
+
 # For each version, the definitions that the next one changed. None: it had no such thing.
-DIFFERENCES: dict[int, dict[str, str | None]] = {
+DIFFERENCES: dict[int, dict[str, str | Lacking | None]] = {
     1: {
         "run_records": None,
         "entangled": None,
@@ -45,46 +56,8 @@ WHERE r.mode = 'read' AND NOT EXISTS (
         "entries_by_end": None,
         "open_entries": None,
         "unfinished_runs": None,
-        "runs": """CREATE TABLE runs (
-    run_id TEXT PRIMARY KEY,
-    agent TEXT,
-    started_at TEXT NOT NULL,
-    seq INTEGER NOT NULL REFERENCES records (seq)
-) WITHOUT ROWID""",
-        "actions": """CREATE TABLE actions (
-    action_id TEXT NOT NULL UNIQUE,
-    step_id TEXT NOT NULL,
-    run_id TEXT REFERENCES runs (run_id),
-    gate TEXT NOT NULL,
-    key TEXT,
-    status TEXT NOT NULL,
-    verdict TEXT,
-    reason TEXT,
-    blind INTEGER NOT NULL,
-    shadow INTEGER NOT NULL,
-    cost REAL,
-    args TEXT,
-    result TEXT,
-    error TEXT,
-    decision_id TEXT,
-    started_at TEXT NOT NULL,
-    changed_at TEXT NOT NULL,
-    watch_until TEXT,
-    approved_by TEXT,
-    approved_until TEXT,
-    watch REAL,
-    approval_ttl REAL,
-    key_digest TEXT, -- null once the key is free again
-    args_digest TEXT,
-    state_digest TEXT,
-    holder TEXT,
-    rejected INTEGER NOT NULL DEFAULT 0, -- after its commit, by a person
-    rev INTEGER NOT NULL,
-    intent_seq INTEGER NOT NULL,
-    outcome_seq INTEGER,
-    compensation_seq INTEGER,
-    seq INTEGER PRIMARY KEY REFERENCES records (seq)
-)""",
+        "runs": Lacking(("status", "ended_at", "error", "status_rank", "status_step", "status_seq")),
+        "actions": Lacking(("swept_at", "folded_digest", "uptimes")),
     },
 }
 
@@ -95,10 +68,14 @@ def rare(version: int) -> str:
 
 
 def definitions(version: int) -> dict[str, str]:
-    found: dict[str, str | None] = dict(tables.EVERYTHING)
+    found = dict(tables.EVERYTHING)
     for earlier in reversed(range(max(version, 1), tables.VERSION)):
-        found |= DIFFERENCES[earlier]
-    return {name: sql for name, sql in found.items() if sql is not None}
+        for name, then in DIFFERENCES[earlier].items():
+            if then is None:
+                del found[name]
+            else:
+                found[name] = then.of(found[name]) if isinstance(then, Lacking) else then
+    return found
 
 
 def changed_since(version: int) -> list[str]:

@@ -5,7 +5,6 @@ the records and their order: not on the clock, nor on how they were batched.
 """
 
 import functools
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,12 +15,9 @@ from ..names import folded_digest
 from ..tlog.merkle import Node
 from ..tlog.record import Change, Detail, Record, encode
 from . import run_status
-from .store import LOWEST_STORED_LEVEL, Connection, Insertion, Row, Store
+from .store import LOWEST_STORED_LEVEL, Connection, Row, Store
 
 _NO_DETAIL = Detail()
-
-# Any other id may not be found by a store's search, or may be one with another once it is fitted.
-_is_plain = re.compile(r"[A-Za-z0-9_@.-]*").fullmatch
 
 _IGNORE = "DO NOTHING"
 _OUTRANKS = "excluded.status_rank >= runs.status_rank AND excluded.status_rank > 0"
@@ -47,18 +43,14 @@ _STEP = "(step_id) DO UPDATE SET " + ", ".join(
 
 
 def project(store: Store, records: Sequence[Record], nodes: Iterable[Node]) -> None:
-    for insertion in from_bodies(records, nodes, are_new=False):
-        store.insert(*insertion)
-    project_consequences(store, consequential(records))
-
-
-def project_consequences(store: Store, records: Sequence[Record]) -> None:
+    _project_bodies(store, records, nodes)
+    records = consequential(records)
     project_payloads(store, records)
     run_status.project_runs(store, records)
 
 
-def from_bodies(records: Sequence[Record], nodes: Iterable[Node], *, are_new: bool) -> list[Insertion]:
-    """The rows that can be made with no look at the tables. `are_new` says that the ledger has none of the ids."""
+def _project_bodies(store: Store, records: Sequence[Record], nodes: Iterable[Node]) -> None:
+    """The rows that can be made with no look at the tables."""
     ids: list[Row] = []
     runs: dict[str, Row] = {}
     deciding: dict[str, tuple[Record, int]] = {}
@@ -88,17 +80,15 @@ def from_bodies(records: Sequence[Record], nodes: Iterable[Node], *, are_new: bo
             )  # fmt: skip
     for run, row in runs.items():
         runs[run] = row + (run_status.after_step(*deciding[run]) if run in deciding else run_status.UNKNOWN)
-    return [
-        ("client_ids", ids, "" if are_new and _is_plain("".join([row[0] for row in ids])) else _IGNORE),
-        ("tree", [node for node in nodes if node[0] >= LOWEST_STORED_LEVEL], ""),
-        ("run_records", members, ""),
-        ("runs", [*runs.values()], _RUN),
-        ("step_rows", steps, _STEP),
-    ]
+    store.insert("client_ids", ids, _IGNORE)
+    store.insert("tree", [node for node in nodes if node[0] >= LOWEST_STORED_LEVEL])
+    store.insert("run_records", members)
+    store.insert("runs", [*runs.values()], _RUN)
+    store.insert("step_rows", steps, _STEP)
 
 
 def consequential(records: Sequence[Record]) -> list[Record]:
-    """Those that `project_consequences` needs: all but a plain step that is recorded whole."""
+    """Those that can change rows other than their own: all but a plain step that is recorded whole."""
     return [
         r
         for r in records

@@ -1,13 +1,16 @@
-"""What every store does. The SQL here, in `projection.py` and in `questions.py` runs on both: see `dialect.py`."""
+"""What every store does.
+
+The SQL here, in `projection.py` and in `questions.py` runs on both: `postgres/connection.py` respells it.
+"""
 
 import abc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ..errors import LedgerError
 from ..tlog.merkle import Node, parent_hash
-from ..tlog.record import KEY_KINDS, Draft, Payload, Record, StoredBody, decode_body, encode
+from ..tlog.record import KEY_KINDS, Record, StoredBody, decode_body, encode
 from . import history, tables
 
 if TYPE_CHECKING:
@@ -15,21 +18,12 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
-# A table, whole rows for it, and what follows ON CONFLICT.
-Insertion = tuple[str, Sequence[Row], str]
 BODIES = "SELECT seq, CAST(record_id AS BLOB), CAST(body AS BLOB) FROM records ORDER BY seq"
 LOWEST_STORED_LEVEL = 4  # lower nodes are cheaper to hash again than to keep
 
 
 class Damaged(LedgerError):
     """A part of the database that should be there is not."""
-
-
-class Prepared(NamedTuple):
-    """Records that a store has made ready to write: its own form of their rows, and those that change other rows."""
-
-    writes: Sequence[Any]
-    consequential: Sequence[Record]
 
 
 class Rows(Protocol):
@@ -40,18 +34,6 @@ class Rows(Protocol):
 
 class Connection(Protocol):
     def execute(self, sql: str, params: Sequence[Any] = ..., /) -> Rows: ...
-
-
-def record_rows(records: Sequence[Record]) -> Insertion:
-    return "records", [(r.seq, r.record_id, r.prev_digest, r.body.kind, r.text) for r in records], ""
-
-
-def payload_rows(payloads: Iterable[tuple[int, Payload | None]]) -> Insertion:
-    return "payloads", [(seq, p.salt, p.detail, p.args, p.result, p.states) for seq, p in payloads if p], ""
-
-
-def evidence(records: Sequence[Record]) -> list[Insertion]:
-    return [record_rows(records), payload_rows([(record.seq, record.payload) for record in records])]
 
 
 def refuse_newer(version: int) -> None:
@@ -80,17 +62,6 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
         """Whole rows, in order. `on_conflict` is what follows ON CONFLICT."""
-
-    def prepare_first(self, drafts: Sequence[Draft], size: int) -> Sequence[Prepared]:
-        """What the store can be busy with while these are chained. `prepare` then leaves it out."""
-        return ()
-
-    @abc.abstractmethod
-    def prepare(self, records: Sequence[Record], nodes: Iterable[Node]) -> Prepared:
-        """For records with ids that are new to the ledger. It uses no database, so any thread may call it."""
-
-    @abc.abstractmethod
-    def write(self, prepared: Prepared) -> None: ...
 
     @abc.abstractmethod
     def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None: ...
@@ -203,9 +174,9 @@ class Store(abc.ABC):
         return {row[0] for row in self.db.execute(sql, (encode(ids).decode(),))}
 
     def append(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
-        """For a copy of a chain, in which an id may recur."""
-        for insertion in evidence(records):
-            self.insert(*insertion)
+        self.insert("records", [(r.seq, r.record_id, r.prev_digest, r.body.kind, r.text) for r in records])
+        payloads = [(r.seq, p.salt, p.detail, p.args, p.result, p.states) for r in records if (p := r.payload)]
+        self.insert("payloads", payloads)
         self.derive(records, nodes)
 
     def bodies(self) -> Iterator[Row]:

@@ -1,16 +1,13 @@
-"""Which spooled records make the next batch, and having it ready by the time the last one is on disk.
-
-The writer's side of the spool: find segments, read whole frames, delete what is committed.
+"""The writer's side of the spool: find segments, read whole frames in batches, and notice processes that have died.
 
 Positions live in memory only. After a restart a segment is read from its
 start again, and the records' ids remove the duplicates.
 """
 
 import contextlib
-import fcntl
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from pathlib import Path
 from typing import NamedTuple
@@ -19,8 +16,11 @@ from zlib import crc32
 from .. import clock
 from ..directory import Directory
 from ..ipc.spool import FRAME, SEGMENT_BYTES, URGENT, run_tag
-from ..system import Watch
-from ..tlog.record import SALT_BYTES, Body, Entry, decode_entry, drafted, encode
+from ..schema import questions
+from ..schema.questions import OpenRun
+from ..schema.store import Store
+from ..system import Watch, is_locked
+from ..tlog.record import SALT_BYTES, Body, Detail, Entry, decode_entry, drafted, encode
 
 SMALL_BACKLOG = 64 << 10
 _SCAN_BYTES = 256 << 10
@@ -132,14 +132,7 @@ class Segment:
             os.fsync(file.fileno())
 
     def is_closed(self) -> bool:
-        try:
-            with open(self.path, "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except FileNotFoundError:
-            pass
-        return True
+        return not is_locked(self.path)
 
     def torn_end(self) -> list[Entry]:
         if self.size <= self.whole:
@@ -221,7 +214,7 @@ Portion = dict[Segment, range]
 
 
 class Spooled(NamedTuple):
-    entries: Sequence[Entry]
+    entries: list[Entry]
     ends: dict[Segment, int]
 
 
@@ -238,16 +231,18 @@ def _portion(targets: Targets, limit: int, done: Mapping[Segment, int]) -> Porti
     return {segment: range(start, min(start + share, targets[segment])) for segment, start in oldest.values()}
 
 
-def _read(portion: Portion, finish: Callable[[list[Entry]], Sequence[Entry]] = list) -> Spooled:
+def _read(portion: Portion) -> Spooled:
     entries: list[Entry] = []
     ends = {}
     for segment, starts in portion.items():
         found, ends[segment] = segment.read(starts, _MOST_WEIGHT / len(portion))
         entries += found
-    return Spooled(finish(entries), ends)
+    return Spooled(entries, ends)
 
 
 class BatchReader:
+    """Chooses the next batch, and has it ready by the time that the last one is on disk."""
+
     def __init__(self) -> None:
         # A thread that works on the next batch while this one goes to the disk.
         self.helper: Executor | None = None
@@ -266,14 +261,62 @@ class BatchReader:
                 return spooled.result()
         return _read(due)
 
-    def read_ahead(
-        self, last: Spooled, targets: Targets, limit: int, finish: Callable[[list[Entry]], Sequence[Entry]]
-    ) -> None:
-        """Begin on the batch after `last`. The helper gives its entries to `finish`."""
+    def read_ahead(self, last: Spooled, targets: Targets, limit: int) -> None:
+        """Begin on the batch after `last`."""
         if not self.helper or limit < _WORTH_READING_AHEAD:
             return
         if portion := _portion(targets, limit, last.ends):
             try:
-                self._ahead = portion, self.helper.submit(_read, portion, finish)
+                self._ahead = portion, self.helper.submit(_read, portion)
             except RuntimeError:  # no thread can be started
                 self.helper = None
+
+
+_CAUSE = "its process ended, or lost the ledger, before the run did"
+
+
+class Processes:
+    """Those that spool to one directory, each known by the series of its ids.
+
+    A process that has entered a run has a segment, and the kernel keeps its lock on that until it dies. Once all its
+    segments are closed and committed, what it left open will never be ended.
+    """
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._seen_alive: dict[str, str] = {}
+        self._filled: set[str] = set()
+        # With each one's newest segment.
+        self.present: dict[str, str] = {}
+
+    def look(self, finished: Collection[Segment]) -> list[Segment]:
+        """Returns those of the finished segments that may go, once the dead processes' runs are ended."""
+        # A full segment is closed just before the next is opened, so its process is given until the next look.
+        filled = {segment.name for segment in finished if segment.size > SEGMENT_BYTES}
+        doubtful, self._filled = filled - self._filled, filled
+        names = sorted(self._directory.segments(), key=lambda name: (len(name), name))
+        newest = {clock.series_of(name): name for name in names}
+        spent = {s.name: s for s in finished if s.name not in doubtful or s.name not in newest.values()}
+        self.present = {clock.series_of(name): name for name in names if name not in spent}
+        return [*spent.values()]
+
+    def interruptions(self, store: Store, runs: Iterable[OpenRun]) -> list[Entry]:
+        """The records that end these runs, less those whose process is present."""
+        now, seen, found = clock.now(), self._seen_alive, []
+        alive: dict[str, str] = {}
+        for run in runs:
+            if (series := clock.series_of(run.id)) not in self.present:
+                # Not the present time: whoever has since taken the run up again did so after this.
+                ended_at = max(run.began_at, seen.get(series, ""), questions.last_step_at(store, run.run, series))
+                facts = {run.kind: run.id, "status": "interrupted", "ended_at": ended_at}
+                found.append(Entry(Body("run_end", clock.new_id(), now, run.run, facts=facts), Detail(error=_CAUSE)))
+            elif series not in alive:
+                alive[series] = now if self._is_alive(series) else seen.get(series, "")
+        self._seen_alive = alive
+        return found
+
+    def _is_alive(self, series: str) -> bool:
+        try:
+            return not Segment(self._directory.spool / self.present[series]).is_closed()
+        except OSError:
+            return False

@@ -1,9 +1,9 @@
-"""Append records: admit, chain, hash, sign and commit.
+"""Append records: admit, chain, hash, sign and commit. Each store has its own `Writer`.
+
+`Writer._refusal` has the last word on an action: on its transitions, and on who has its key.
 
 A writer never signs on top of a database that disagrees with its own last
 checkpoint, or with the one kept outside it. That would launder a rewrite.
-
-Records on their way into the chain: given their places, hashed, and turned into rows.
 """
 
 import abc
@@ -11,7 +11,6 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
-from typing import cast
 
 from msgspec.structs import replace
 
@@ -21,11 +20,11 @@ from ..errors import Conflict, LedgerError, Unavailable
 from ..keys import DigestKey
 from ..schema import questions, tables
 from ..schema.questions import Standing
-from ..schema.store import LOWEST_STORED_LEVEL, Prepared, Store
+from ..schema.store import LOWEST_STORED_LEVEL, Store
 from ..system import Watch
 from ..tlog.keyring import Keyring
 from ..tlog.merkle import Frontier
-from ..tlog.note import Signer, VerifierKey
+from ..tlog.note import BadNote, Checkpoint, Signer, VerifierKey
 from ..tlog.record import OWN_KINDS, SALT_BYTES, Body, Change, Detail, Draft, Entry, chained, drafted
 
 
@@ -40,44 +39,13 @@ class Batch:
         self.drafts: list[Draft] = []
         self._store = store
 
-    def chain(self) -> Iterator[Prepared]:
-        """Move the head past the drafts. It uses no database."""
+    def write(self) -> None:
+        """Move the head past the drafts, and put them in the tables."""
         drafts, self.drafts, count = self.drafts, [], self._store.at_once
         for first in range(0, len(drafts), count):
-            together = drafts[first : first + count]
-            yield from self._store.prepare_first(together, self.frontier.size)
-            records, leaves = chained(together, self.frontier.size, self.last_id)
+            records, leaves = chained(drafts[first : first + count], self.frontier.size, self.last_id)
             self.last_id = records[-1].record_id
-            yield self._store.prepare(records, self.frontier.extend(leaves, LOWEST_STORED_LEVEL))
-
-    def write(self) -> None:
-        for prepared in self.chain():
-            self._store.write(prepared)
-
-
-class Foreseen(list[Entry]):
-    """Entries that are already chained onto the head that they are expected to follow.
-
-    If the head is another by their turn, or the ledger has any of them, they are entries like any others.
-    """
-
-    def __init__(self, drafts: list[Draft], store: Store, frontier: Frontier, last_id: str | None) -> None:
-        super().__init__(drafts)
-        self.follows = last_id
-        self._batch = Batch(store, frontier, last_id)
-        self._batch.drafts = drafts
-        self._prepared = [*self._batch.chain()]
-
-    def write(self, store: Store) -> Batch:
-        for prepared in self._prepared:
-            store.write(prepared)
-        return Batch(store, self._batch.frontier, self._batch.last_id)
-
-
-def foreseen(entries: list[Entry], store: Store, frontier: Frontier, last_id: str | None) -> Sequence[Entry]:
-    """The entries, chained if nothing about them needs admitting. Any thread may call it."""
-    ids = {e.body.id for e in entries if type(e) is Draft and e.body.action is None and e.body.kind not in OWN_KINDS}
-    return Foreseen(cast(list[Draft], entries), store, frontier, last_id) if len(ids) == len(entries) else entries
+            self._store.append(records, self.frontier.extend(leaves, LOWEST_STORED_LEVEL))
 
 
 class Writer(abc.ABC):
@@ -89,8 +57,6 @@ class Writer(abc.ABC):
     last_id: str | None
     # Why the database cannot be built on.
     damage: str | None
-    # Whether it wrote the records before its last commit too. If not, others will probably write the next.
-    is_alone = True
 
     def __init__(self, directory: Directory) -> None:
         self.directory = directory
@@ -114,6 +80,14 @@ class Writer(abc.ABC):
 
     @abc.abstractmethod
     def rotate(self, id: str, to: str | None) -> VerifierKey: ...
+
+    @abc.abstractmethod
+    def open(self, note: str) -> Checkpoint: ...
+
+    def opened(self, note: str | None) -> Checkpoint | None:
+        with contextlib.suppress(BadNote):
+            return self.open(note or "")
+        return None
 
     def note(self) -> str:
         return self.signer.checkpoint(self.frontier.size, self.frontier.root())
@@ -140,7 +114,7 @@ class Writer(abc.ABC):
             self.require_sound()
 
     def commit(
-        self, entries: Sequence[Entry], *, own: bool = False, meanwhile: Callable[[Batch], None] | None = None
+        self, entries: Sequence[Entry], *, own: bool = False, meanwhile: Callable[[], None] = lambda: None
     ) -> dict[str, LedgerError]:
         """Write the entries in one transaction, each at most once. On return they are on disk and signed.
 
@@ -150,8 +124,7 @@ class Writer(abc.ABC):
         with self.locked():
             pending = self.stage(entries, self.frontier.copy(), self.last_id, own=own)
             faults.point("ledger.before_commit")
-            if meanwhile:
-                meanwhile(pending)
+            meanwhile()
         faults.point("ledger.after_commit")
         self.adopt(pending)
         return pending.refused
@@ -167,19 +140,15 @@ class Writer(abc.ABC):
 
     def stage(self, entries: Sequence[Entry], frontier: Frontier, last_id: str | None, *, own: bool) -> Batch:
         """Append within the caller's transaction. `own` entries come from the writer, and not from a client."""
-        size = frontier.size
-        known = self.store.known_ids([entry.body.id for entry in entries])
-        if isinstance(entries, Foreseen) and entries.follows == last_id and not known:
-            batch = entries.write(self.store)
-        else:
-            batch = Batch(self.store, frontier, last_id)
-            self._admit(entries, batch, known, own=own)
+        size, batch = frontier.size, Batch(self.store, frontier, last_id)
+        self._admit(entries, batch, own=own)
         if batch.frontier.size > size:
             batch.note = self.signer.checkpoint(batch.frontier.size, batch.frontier.root())
             self.store.set_note(batch.note)
         return batch
 
-    def _admit(self, entries: Sequence[Entry], batch: Batch, known: set[str], *, own: bool) -> None:
+    def _admit(self, entries: Sequence[Entry], batch: Batch, *, own: bool) -> None:
+        known = self.store.known_ids([entry.body.id for entry in entries])
         for entry in entries:
             body = entry.body
             if body.id in known:

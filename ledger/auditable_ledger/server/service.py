@@ -4,11 +4,13 @@ import abc
 import contextlib
 import logging
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Generic, TypeVar
 
 from .. import clock, states
+from ..address import STORE_VARIABLE
 from ..directory import Directory
 from ..errors import Busy, LedgerError, Locked, NoKey, Unavailable
 from ..ipc import protocol
@@ -16,11 +18,11 @@ from ..ipc.leases import alive, leases_of
 from ..schema import questions
 from ..schema.questions import OpenRun, Standing
 from ..tlog.record import OWN_KINDS, Body, Change, Detail, Entry, Step, encode
-from .ingest import BatchReader, Intake, Targets
-from .interruptions import Processes
-from .sequencer import Batch, Writer, foreseen
+from .ingest import BatchReader, Intake, Processes, Targets
+from .sequencer import Writer
 
 LARGE_BATCH = 4 << 20
+SCRUB_RETRY_SECONDS = 60.0
 # A gate waits for the batch in hand. Pairs of seconds since the last gate, and the bytes in a batch until then.
 BATCHES_BESIDE_GATES = (0.05, 24 << 10), (60, 256 << 10)
 
@@ -29,7 +31,22 @@ log = logging.getLogger("auditable")
 W = TypeVar("W", bound=Writer)
 
 
+class Scrub:
+    """The last part of an erasure, which takes its text out of the files. It may need several tries."""
+
+    problem: str | None = None
+    next_try = 0.0
+
+    def failed(self, error: Unavailable) -> None:
+        """Each try may pause the ledger for long, so the next must wait."""
+        if not isinstance(error, Busy):
+            self.problem = f"an erasure is recorded, but its text is still in the files: {error}"
+            self.next_try = time.monotonic() + SCRUB_RETRY_SECONDS
+
+
 class Service(abc.ABC, Generic[W]):
+    _scrub: Scrub
+
     def __init__(self, directory: Directory) -> None:
         self.directory = directory
         self.intake = Intake(directory)
@@ -44,25 +61,29 @@ class Service(abc.ABC, Generic[W]):
     def _open(self) -> W: ...
 
     @abc.abstractmethod
+    def _at_length(self, writer: W) -> AbstractContextManager[None]:
+        """Around work on the whole ledger."""
+
+    @abc.abstractmethod
+    def _remove(self, writer: W, ask: protocol.Erase) -> protocol.Erased:
+        """Take the payloads out of the tables, and have `_scrub` ready to take their text out of the files."""
+
+    @abc.abstractmethod
+    def _try_scrub(self) -> None: ...
+
+    @abc.abstractmethod
+    def _recover(self) -> str: ...
+
     def _under_way(self, writer: W) -> tuple[dict[str, Standing], dict[str, Standing]]:
         """Actions being carried out: by a process of this host, and by none that can be reached."""
+        return questions.under_way(writer.store), {}
 
     def _open_runs(self, writer: W) -> list[OpenRun]:
         """Those that no other host is known to be running."""
         return questions.open_runs(writer.store)
 
-    @abc.abstractmethod
-    def _erase(self, ask: protocol.Erase) -> protocol.Erased: ...
-
-    @abc.abstractmethod
-    def finish_erasure(self) -> None:
-        """A failure is kept for `trouble` to report."""
-
-    @abc.abstractmethod
-    def _recover(self) -> str: ...
-
-    @abc.abstractmethod
-    def _manage(self, ask: protocol.Manage) -> object: ...
+    def _manage(self, ask: protocol.Manage) -> object:
+        raise Unavailable(f"only a fleet has hosts. Set {STORE_VARIABLE}.")
 
     def is_needed(self) -> bool:
         """Whether it must stay, however long it has been idle."""
@@ -99,8 +120,8 @@ class Service(abc.ABC, Generic[W]):
         self._problem, self.lacks_key = None, False
 
     def trouble(self) -> str | None:
-        """Why the ledger cannot be opened, or take what is spooled. It opens on a full disk."""
-        return self._problem or (self._drain_problem if self.intake.everything() else None)
+        """Why the ledger cannot be opened, take what is spooled or finish an erasure. It opens on a full disk."""
+        return self._problem or (self._drain_problem if self.intake.everything() else None) or self._scrub.problem
 
     def commit(self, entries: Sequence[Entry]) -> dict[str, LedgerError]:
         with self._writing(sound=False) as writer:  # a commit checks for itself
@@ -109,18 +130,9 @@ class Service(abc.ABC, Generic[W]):
     def drain(self, targets: Targets, limit: int) -> None:
         """Commit about `limit` bytes of spooled records, shared among the processes that wrote the targets."""
         entries, ends = spooled = self.reader.take(targets, limit)
-
-        def read_ahead(pending: Batch) -> None:
-            finish: Callable[[list[Entry]], Sequence[Entry]] = list
-            if writer.is_alone:
-                finish = partial(
-                    foreseen, store=writer.store, frontier=pending.frontier.copy(), last_id=pending.last_id
-                )
-            self.reader.read_ahead(spooled, targets, limit, finish)
-
         try:
             with self._writing() as writer:
-                refused = writer.commit(entries, meanwhile=read_ahead)
+                refused = writer.commit(entries, meanwhile=lambda: self.reader.read_ahead(spooled, targets, limit))
                 if refused:
                     writer.commit([late for entry in entries if (late := _unplaced(writer, entry, refused))])
         finally:
@@ -168,6 +180,24 @@ class Service(abc.ABC, Generic[W]):
         while targets := {segment: end for segment, end in targets.items() if segment.done < end}:
             self.drain(targets, LARGE_BATCH)
         self._require_all_read()
+
+    def _erase(self, ask: protocol.Erase) -> protocol.Erased:
+        self._require_all_read()
+        with self._writing() as writer, self._at_length(writer):
+            report = self._remove(writer, ask)
+        if not ask.dry_run:
+            self.finish_erasure()
+            if self._scrub.problem:
+                raise Unavailable(self._scrub.problem)
+        return report
+
+    def finish_erasure(self) -> None:
+        """A failure is kept for `trouble` to report."""
+        try:
+            if time.monotonic() >= self._scrub.next_try:
+                self._try_scrub()
+        except Unavailable as error:
+            self._scrub.failed(error)
 
     def _privileged(self, ask: protocol.Privileged) -> object:
         if not self.directory.permit(encode(ask)).exists():

@@ -19,10 +19,11 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from .. import clock, faults
-from ..directory import Directory, sync_directory
+from ..directory import Directory
 from ..errors import NoKey, Unavailable
 from ..keys import KEY_FILE_VARIABLE, KEY_VARIABLE
 from ..saved import text_of
+from ..system import sync_directory
 from ..tlog.keyring import Keyring, endorsement_of
 from ..tlog.merkle import EMPTY_ROOT
 from ..tlog.note import Signer, VerifierKey
@@ -82,6 +83,13 @@ def supplied() -> tuple[Ed25519PrivateKey, str] | None:
     return (_parsed(text, KEY_VARIABLE), KEY_VARIABLE) if text else None
 
 
+def in_hand(directory: Directory) -> Ed25519PrivateKey | None:
+    """The key that a writer would sign with, unless it had to make one."""
+    if given := supplied():
+        return given[0]
+    return read_key(directory.signing_key) if os.path.lexists(directory.signing_key) else None
+
+
 def _public(private: Ed25519PrivateKey) -> bytes:
     return private.public_key().public_bytes_raw()
 
@@ -98,16 +106,17 @@ def pem(private: Ed25519PrivateKey) -> bytes:
 
 def begin(directory: Directory) -> None:
     """Sign the empty log. A new key is saved only after that, so a used key with no checkpoint means a loss."""
-    given = supplied()
-    made = not given and not os.path.lexists(directory.signing_key)
-    private = given[0] if given else Ed25519PrivateKey.generate() if made else read_key(directory.signing_key)
+    found = in_hand(directory)
+    private = found or Ed25519PrivateKey.generate()
     note = first_signer(private).checkpoint(0, EMPTY_ROOT)
     directory.publish(directory.checkpoint, note.encode(), directory.mode(), replace=True)
-    if made:
+    if not found:
         directory.publish(directory.signing_key, pem(private), 0o600)
 
 
 class SigningKey:
+    """That of a ledger with one writer, with the handovers that led to it."""
+
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         given = supplied()

@@ -9,26 +9,25 @@ import contextlib
 import itertools
 import os
 import shutil
-import time
 from typing import Any
 
 import msgspec
 
 from .. import clock, faults
-from ..directory import Directory, sync_directory
+from ..directory import Directory
 from ..errors import Unavailable, VerificationError
 from ..ipc.protocol import Erase, Erased
 from ..keys import DigestKey
 from ..schema.chain import Walk
+from ..server import service
 from ..server.ingest import Intake
+from ..system import sync_directory
 from ..tlog.record import Body, Entry, encode
 from .selection import selection
 from .sequencer import SqliteWriter
 from .store import SqliteStore
 
-UNFINISHED = "an erasure is recorded, but its text is still in the files"
 _RANGES_A_RECORD = 500
-_RETRY_SECONDS = 60
 
 
 class Plan(msgspec.Struct):
@@ -135,21 +134,8 @@ def _carry_out(writer: SqliteWriter, plan: Plan) -> None:
     writer.adopt(batch)
 
 
-class Scrub:
-    """The last part of an erasure. A reader can hold it up, so it may take several tries."""
-
-    def __init__(self) -> None:
-        self._rewritten = False
-        self.problem: str | None = None
-        self._next_try = 0.0
-
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._next_try
-
-    def failed(self, error: Unavailable) -> None:
-        """Each try may pause the ledger for long, so the next must wait."""
-        self.problem = f"{UNFINISHED}: {error}"
-        self._next_try = time.monotonic() + _RETRY_SECONDS
+class Scrub(service.Scrub):
+    _rewritten = False
 
     def attempt(self, writer: SqliteWriter, intake: Intake) -> None:
         """All that was spooled before the erasure must have been drained."""
@@ -168,6 +154,6 @@ class Scrub:
             self._rewritten = True
             faults.point("erase.after_vacuum")
         if store.empty_wal():
-            self._rewritten, self.problem, self._next_try = False, None, 0.0
+            self._rewritten, self.problem, self.next_try = False, None, 0.0
             directory.erasing.unlink()
             sync_directory(directory.path)

@@ -4,15 +4,15 @@ Recovery hides nothing: what it accepts is written into the chain. It cannot
 bring records back, and it refuses a chain that is broken in the middle.
 """
 
-import contextlib
 import sqlite3
+from collections.abc import Sequence
 
 from .. import clock
 from ..errors import Unavailable, VerificationError
 from ..schema.chain import Walk
 from ..schema.integrity import verify_store
+from ..server.sequencer import Writer
 from ..tlog.keyring import Keyring
-from ..tlog.note import BadNote, Checkpoint
 from ..tlog.record import Body, Entry
 from .sequencer import SqliteWriter
 
@@ -32,7 +32,7 @@ def recover(writer: SqliteWriter) -> str:
                 return "The ledger verifies, so there is nothing to recover."
             cause = loss
         own_note = store.note()
-        own, kept = _opened(own_note, writer), _opened(outside, writer)
+        own, kept = writer.opened(own_note), writer.opened(outside)
         walk = Walk(checkpoint.size for checkpoint in (own, kept) if checkpoint)
         store.clear_derived(store.head()[0])
         try:
@@ -47,8 +47,7 @@ def recover(writer: SqliteWriter) -> str:
         if signed and complete and not loss:
             kind, facts = "repair", dict[str, object](cause=cause)
         else:
-            longest = (own_note, own) if own and own.size > (kept.size if kept else size) else (outside, kept)
-            kind, facts = "gap", loss_facts(cause, size, signed, *longest)
+            kind, facts = "gap", loss_facts(writer, cause, size, signed, (own_note, outside))
         entries = [Entry(Body(kind, clock.new_id(), clock.now(), facts=facts))]
         batch = writer.stage([*writer.owed(size), *entries], walk.frontier, walk.last_id, own=True)
     writer.keep_outside(batch.note)
@@ -64,14 +63,12 @@ def what_was_done(size: int, facts: dict[str, object]) -> str:
     return done if signed else f"{done} No signature covered the records that remain: the gap says so."
 
 
-def _opened(note: str | None, writer: SqliteWriter) -> Checkpoint | None:
-    with contextlib.suppress(BadNote):
-        return writer.open(note or "")
-    return None
-
-
-def loss_facts(cause: str, size: int, signed: bool, note: str | None, kept: Checkpoint | None) -> dict[str, object]:
+def loss_facts(writer: Writer, cause: str, size: int, signed: bool, notes: Sequence[str | None]) -> dict[str, object]:
+    """`notes` are the checkpoints inside and outside the database. The gap keeps the one that knew of most records."""
+    inside, outside = notes
+    own, kept = map(writer.opened, notes)
+    note, longest = (inside, own) if own and own.size > (kept.size if kept else size) else (outside, kept)
     facts: dict[str, object] = {"cause": cause, "earlier_records_were_signed": signed}
-    if kept:
-        facts |= {"records": max(kept.size - size, 0), "abandoned_checkpoint": note}
+    if longest:
+        facts |= {"records": max(longest.size - size, 0), "abandoned_checkpoint": note}
     return facts

@@ -1,8 +1,6 @@
 """Which payloads an erasure removes. `docs/erasure.md` gives the rules in words.
 
 A step or an action goes whole or not at all, since its records repeat each other's text.
-
-Which of some resources or texts a payload holds. No I/O.
 """
 
 import contextlib

@@ -1,25 +1,26 @@
 """The only writer of a ledger in SQLite: its start, its keys, and what it checks before it builds on the file."""
 
 import contextlib
-import fcntl
 import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .. import clock
-from ..directory import Directory, sync_directory
+from ..directory import Directory
 from ..errors import LedgerError, Unavailable, VerificationError
 from ..keys import DigestKey, has_signing_key
+from ..schema.integrity import IS_BACKUP
 from ..schema.store import Damaged
 from ..server import signing
 from ..server.sequencer import Writer
 from ..server.signing import SigningKey
-from ..system import Watch, backing_sqlite, release_deleted
+from ..system import EXCLUSIVE, Watch, sync_directory, try_lock_file
 from ..tlog.keyring import Keyring
 from ..tlog.merkle import Frontier
 from ..tlog.note import BadNote, Checkpoint, VerifierKey
-from ..tlog.record import KEY_KINDS, Entry
+from ..tlog.record import Entry
+from .locks import backing_sqlite, release_deleted
 from .store import SqliteStore
 from .upgrade import upgrade
 
@@ -103,7 +104,7 @@ class SqliteWriter(Writer):
     def _take_keys(self) -> None:
         first = self.store.first_body()
         try:
-            self.keyring = Keyring.of(first, self.store.own_bodies(*KEY_KINDS))
+            self.keyring = self.store.keyring()
         except (VerificationError, Damaged):  # no first record, or a damaged one: the checkpoints will show it
             self.keyring = Keyring(self._key.first_key())
         if self.keyring.in_fleet:
@@ -127,7 +128,7 @@ class SqliteWriter(Writer):
     def known_loss(self) -> str | None:
         """Why records may be missing, even if the database agrees with both its checkpoints."""
         if self.directory.backup_mark.exists():
-            return "the database is a backup, and lacks whatever was recorded after it was made"
+            return IS_BACKUP
         if self.handovers and self.handovers[-1].head != self.signer.checkpoint(
             self.frontier.size, self.frontier.root()
         ):
@@ -187,12 +188,9 @@ def set_aside(directory: Directory) -> Path | None:
 def no_writer(directory: Directory, stop: Callable[[], object], done: str) -> Iterator[None]:
     with open(directory.open(directory.writer_lock, os.O_RDWR), "rb") as lock:
         for _ in range(100):  # agents start it again as soon as they can
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                stop()
-                time.sleep(0.001)
-            else:
+            if try_lock_file(lock.fileno(), EXCLUSIVE):
                 yield
                 return
+            stop()
+            time.sleep(0.001)
     raise LedgerError(f"nothing was {done}, since the ledger process keeps starting again. Stop the agents first.")

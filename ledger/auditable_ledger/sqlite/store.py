@@ -1,10 +1,4 @@
-"""A private ledger in a temporary file, in which derived tables are built again.
-
-SQLite unlinks the file as it makes it, so not even SIGKILL leaves it behind.
-
-Rows as SQLite takes them fastest: many to a statement, which then opens its tables and indexes once. No I/O.
-
-The ledger in one SQLite file.
+"""The ledger in one SQLite file.
 
 One connection does every write and every WAL checkpoint, and all others open
 with `mode=ro`: before 3.51.3, SQLite can corrupt a WAL database otherwise.
@@ -14,7 +8,6 @@ import contextlib
 import errno
 import functools
 import os
-import re
 import sqlite3
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,44 +19,30 @@ from urllib.parse import quote
 from ..directory import Directory
 from ..errors import LedgerError, VerificationError
 from ..schema import history, tables
-from ..schema.projection import consequential, from_bodies, project, project_consequences, project_payloads
+from ..schema.projection import consequential, project, project_payloads
 from ..schema.run_status import forget_errors
-from ..schema.store import Damaged, Insertion, Prepared, Row, Store, T, evidence
+from ..schema.store import Damaged, Row, Store, T
 from ..tlog.merkle import Node
 from ..tlog.record import Record, encode
 
 _ROWS_A_STATEMENT = 64, 8, 1
 
-# What `executemany` takes.
-Statement = tuple[str, Sequence[Sequence[Any]]]
 
-
-def statements(insertions: Iterable[Insertion]) -> list[Statement]:
-    found: list[Statement] = []
-    for table, rows, on_conflict in insertions:
-        if len(rows) == 1:
-            found.append((_sql(table, "?" * len(rows[0]), on_conflict, 1), rows))
-        elif rows:
-            found += _packed(table, rows, on_conflict)
-    return found
-
-
-def _packed(table: str, rows: Sequence[Row], on_conflict: str) -> list[Statement]:
+def _packed(table: str, rows: Sequence[Row], on_conflict: str) -> Iterator[tuple[str, list[list[Any]]]]:
+    """Statements with their values, as SQLite takes rows fastest: many at once, to open its tables and indexes once."""
     values, marks, width = [*chain.from_iterable(rows)], ["?"] * len(rows[0]), len(rows[0])
     if len(rows) >= _ROWS_A_STATEMENT[0]:
         for column in reversed(range(width)):  # None is the slowest value to bind
             if values[column] is None and values[column::width].count(None) == len(rows):
                 del values[column::width]
                 marks[column], width = "NULL", width - 1
-    found: list[Statement] = []
     start = 0
     for count in _ROWS_A_STATEMENT:
         step = count * width
         if starts := range(start, len(values) - step + 1, step):
             sql = _sql(table, tuple(marks), on_conflict, count)
-            found.append((sql, [values[first : first + step] for first in starts]))
+            yield sql, [values[first : first + step] for first in starts]
             start += step * len(starts)
-    return found
 
 
 @functools.lru_cache(256)
@@ -83,25 +62,6 @@ _WRITER_PRAGMAS = (
     "wal_autocheckpoint = 800",
     "journal_size_limit = 67108864",
 )
-
-
-class _Outdated(sqlite3.Connection):
-    """Its tables may be views, and it lacks the newer indexes."""
-
-    def execute(self, sql: str, params: Any = (), /) -> sqlite3.Cursor:
-        return super().execute(re.sub(r"\sINDEXED BY \w+", "", sql), params)
-
-
-def connect_readonly(directory: Directory) -> sqlite3.Connection:
-    """For queries. A ledger that no writer has upgraded shows today's tables."""
-    db = connect_as_stored(directory)
-    if stand_ins := history.stand_ins(SqliteStore(db).version()):
-        db.close()
-        db = connect_as_stored(directory, _Outdated)
-        db.execute("PRAGMA temp_store = MEMORY")  # a reader that set it later would drop the views
-        for table, query in stand_ins.items():
-            db.execute(f"CREATE TEMP VIEW {table} AS {query.replace('{schema}', 'main.')}")
-    return db
 
 
 def connect_as_stored(
@@ -131,24 +91,6 @@ def connect_empty(name: str = ":memory:") -> sqlite3.Connection:
     for statement in tables.EVERYTHING.values():
         db.execute(statement)
     return db
-
-
-class _Transaction:
-    """A class, which costs less than a generator. A gated call has three."""
-
-    def __init__(self, db: sqlite3.Connection, opening: str) -> None:
-        self._db, self._opening = db, opening
-
-    def __enter__(self) -> None:
-        self._db.execute(self._opening)
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        try:
-            if error is None:
-                self._db.execute("COMMIT")
-        finally:
-            if self._db.in_transaction:
-                self._db.execute("ROLLBACK")
 
 
 class SqliteStore(Store):
@@ -202,8 +144,15 @@ class SqliteStore(Store):
     def mark_current(self) -> None:
         self.db.execute(f"PRAGMA user_version = {tables.VERSION}")
 
-    def transaction(self, kind: str = "IMMEDIATE") -> AbstractContextManager[None]:
-        return _Transaction(self.db, f"BEGIN {kind}")
+    @contextlib.contextmanager
+    def transaction(self, kind: str = "IMMEDIATE") -> Iterator[None]:
+        self.db.execute(f"BEGIN {kind}")
+        try:
+            yield
+            self.db.execute("COMMIT")
+        finally:
+            if self.db.in_transaction:
+                self.db.execute("ROLLBACK")
 
     def scratch(self) -> AbstractContextManager[Store]:
         return scratch()
@@ -264,17 +213,11 @@ class SqliteStore(Store):
             return None
 
     def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
-        for sql, values in statements([(table, rows, on_conflict)]):
-            self.db.executemany(sql, values)
-
-    def prepare(self, records: Sequence[Record], nodes: Iterable[Node]) -> Prepared:
-        insertions = evidence(records) + from_bodies(records, nodes, are_new=True)
-        return Prepared(statements(insertions), consequential(records))
-
-    def write(self, prepared: Prepared) -> None:
-        for sql, values in prepared.writes:
-            self.db.executemany(sql, values)
-        project_consequences(self, prepared.consequential)
+        if len(rows) == 1:
+            self.db.execute(_sql(table, "?" * len(rows[0]), on_conflict, 1), rows[0])
+        elif rows:
+            for sql, values in _packed(table, rows, on_conflict):
+                self.db.executemany(sql, values)
 
     def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
         project(self, records, nodes)

@@ -4,14 +4,11 @@ It is one transaction, so a crash leaves the old schema whole. It tidies no tamp
 not the old release's own is left for `verify` to report and `ledger recover` to repair.
 """
 
-import contextlib
-
 from .. import faults
-from ..errors import Unavailable, VerificationError
 from ..schema import history
 from ..schema import tables as schema
-from ..schema.chain import Walk
-from .store import SqliteStore, connect_empty
+from ..schema.chain import rebuilt
+from .store import SqliteStore
 
 
 def upgrade(store: SqliteStore) -> None:
@@ -40,11 +37,7 @@ def upgrade(store: SqliteStore) -> None:
 
 
 def _fill(store: SqliteStore, tables: list[str]) -> None:
-    with contextlib.closing(SqliteStore(connect_empty(""))) as scratch, scratch.transaction():
-        try:
-            Walk().run(store.rows(), scratch.derive)
-        except VerificationError as error:
-            raise Unavailable(f"the ledger cannot be upgraded: {error}. Restore a backup.") from None
+    with rebuilt(store) as scratch:
         for table in tables:
             columns = scratch.columns(table)
             sql = f"INSERT INTO {table} VALUES ({', '.join('?' * len(columns))})"

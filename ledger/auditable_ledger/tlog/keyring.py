@@ -1,6 +1,4 @@
-"""Who could sign a fleet's ledger, as an auditor should be told it. No I/O.
-
-Which keys may sign a ledger, and when. No I/O.
+"""Which keys may sign a ledger, and when; and how an auditor is told that. No I/O.
 
 Record 0 names the first key. Each `rotation` record names the next, and holds the old key's signature on it.
 In a fleet, `fleet` records let several keys sign side by side, and rotations end.

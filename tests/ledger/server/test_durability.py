@@ -74,7 +74,7 @@ def test_an_embedded_writers_thread_is_wholly_gone_before_a_fork():
     """A child would inherit any lock that the thread's clean-up in C still held."""
     code = """
     import ctypes, threading
-    from auditable_ledger.client.spawn import _join
+    from auditable_ledger.system import join_thread as _join
     libc, key = ctypes.CDLL(None), ctypes.c_uint()
     libc.pthread_key_create(ctypes.byref(key), libc.usleep)  # a clean-up that takes 0.1 s
     thread = threading.Thread(target=libc.pthread_setspecific, args=(key, ctypes.c_void_p(100_000)))

@@ -121,7 +121,7 @@ def test_a_daemon_with_closed_streams_can_start_it(sidecar):
 @pytest.mark.parametrize("descriptors", ["/proc/self/fd", "/nowhere"])
 @pytest.mark.parametrize("mode", ["sidecar", "embedded"])
 def test_a_path_too_long_for_a_socket_name(tmp_path, monkeypatch, mode, descriptors):
-    monkeypatch.setattr(transport, "DESCRIPTORS", descriptors)
+    monkeypatch.setattr("auditable_ledger.system.DESCRIPTORS", descriptors)
     with throwaway_ledger(tmp_path / ("long é ?#%41 " * 15) / ("x" * 200), mode=mode) as ledger:
         assert audit.gate(policy=allow)(lambda: 7)() == 7
         assert (ledger.dir / "ledger.sock").is_socket()

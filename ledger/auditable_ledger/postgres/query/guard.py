@@ -7,10 +7,9 @@ really opens, the server is asked. Whoever may define functions or operators in 
 
 import re
 
-from ...errors import QueryError
+from ...errors import TABLES, QueryError
 from ...schema import tables
 from .. import ddl
-from . import TABLES
 from .tokens import Token, in_context
 
 READABLE = sorted({*tables.EVIDENCE, *tables.TABLES, *tables.VIEWS, *ddl.FLEET} - {"ledger_secret"})

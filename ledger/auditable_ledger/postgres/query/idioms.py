@@ -25,7 +25,7 @@ _CALLS = {
     ("group_concat", 1): "string_agg(? (?)::text, ',')",
     ("group_concat", 2): "string_agg(? (?)::text, ?)",
     ("json_group_array", 1): "text(array_to_json(coalesce(array_agg(?), '{}')))",
-    ("json_extract", 2): "json_untyped(json_item(?, ?))",  # `columns.py` may take the outer call off
+    ("json_extract", 2): "json_untyped(json_item(?, ?))",  # `statement.py` may take the outer call off
 }
 
 

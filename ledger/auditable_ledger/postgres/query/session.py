@@ -1,8 +1,6 @@
-"""A connection that only reads. Rows come through cursors, a batch at a time, and several may be open at once.
+"""A connection that only reads, with values in SQLite's five types and errors that name a remedy.
 
-What PostgreSQL said of a query, as one of the ledger's errors, with a remedy and without the password.
-
-Values in SQLite's five types, as they go to PostgreSQL and come back.
+Rows come through cursors, a batch at a time, and several may be open at once.
 """
 
 import contextlib
@@ -17,17 +15,16 @@ from psycopg.adapt import AdaptersMap, Loader
 from psycopg.types import numeric, string
 
 from ...address import STORE_VARIABLE, Address
-from ...errors import Busy, LedgerError, QueryError, Unavailable
+from ...errors import ONE_SELECT, TABLES, Busy, LedgerError, QueryError, Unavailable
 from ...schema import history
 from ...schema.store import refuse_newer
-from ..connection import connect
-from . import ONE_SELECT, TABLES, TookTooLong, guard
-from .columns import named
-from .statement import Statement, prepared
+from ..connection import connect, said_by
+from . import TookTooLong, guard
+from .statement import Statement, named, prepared
 
 
 def explained(address: Address, error: Exception) -> LedgerError:
-    said = address.without_password(" ".join(str(error).partition("\n")[0].split())).rstrip(".")
+    said = said_by(address, error)
     state = getattr(error, "sqlstate", None) or ("08" if isinstance(error, psycopg.OperationalError) else "")
     if state == "25006" or "data-modifying" in said or "INTO is not allowed" in said:
         return QueryError(ONE_SELECT)

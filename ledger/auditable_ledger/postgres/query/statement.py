@@ -1,4 +1,4 @@
-"""One statement, made ready for PostgreSQL, and the values for its parameters. No I/O."""
+"""One statement, made ready for PostgreSQL: its parameters, and its columns, named as SQLite names them. No I/O."""
 
 import datetime
 import functools
@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
-from ...errors import QueryError
+from ...errors import ONE_SELECT, QueryError
 from ...tlog.record import NUL_SHOWN
 from ..fitting import fit
-from . import ONE_SELECT, columns, guard
-from .idioms import respelled, with_lookups
+from . import guard
+from .idioms import CLAUSES, respelled, with_lookups
 from .tokens import NOTHING, Token, in_context, parsed, split, written
 
 LONGEST = 1_000_000
@@ -134,7 +134,74 @@ def prepared(sql: str, by_index: bool) -> Statement:
         del tokens[: 3 if keys[1:] == ["query", "plan"] else 1]
     if not tokens or tokens[0].key not in ("select", "with", "values", "table"):
         raise QueryError(f"a syntax error, or no query, at {written(tokens[:1])[:40]!r}; {ONE_SELECT}")
-    slots, headings = _numbered(tokens), columns.headings(sql, tokens)
+    slots, headings = _numbered(tokens), _headings(sql, tokens)
     tokens = with_lookups(respelled(tokens)) if by_index else respelled(tokens)
-    columns.keep_types(tokens)
+    _keep_types(tokens)
     return Statement(written(tokens), explains, slots, [] if explains else headings, guard.screened(tokens))
+
+
+_NO_CLAUSE = "distinct", "as", "within", "."  # after these
+_COMPOUNDS = "union", "intersect", "except"
+
+
+def _terms(tokens: list[Token], opening: str) -> Iterator[list[Token]]:
+    """Of the first clause that begins with this word."""
+    keys = [token.key for token in tokens]
+    if opening in keys:
+        start = keys.index(opening) + 1
+        start += keys[start : start + 1] in (["by"], ["distinct"], ["all"])
+        ends = (at for at in range(start, len(keys)) if keys[at] in CLAUSES and keys[at - 1] not in _NO_CLAUSE)
+        yield from filter(None, split(tokens[start : next(ends, None)]))
+
+
+def _headings(sql: str, tokens: list[Token]) -> list[tuple[str, str]]:
+    """For each column: its last word as it was written, and all its text."""
+    return [
+        (sql[term[-1].start : term[-1].end] if term[-1].name else "", sql[term[0].start : term[-1].end])
+        for term in _terms(tokens, "select")
+    ]
+
+
+def named(columns: Sequence[str], written: list[tuple[str, str]]) -> list[str]:
+    """`columns` are the server's names, such as "count" and "?column?". A name that recurs gets a number."""
+    if stars := [place for place, (_, whole) in enumerate(written) if whole.endswith("*")]:
+        before, after = written[: stars[0]], written[stars[-1] + 1 :]
+        written = [*before, *[("", "")] * (len(columns) - len(before) - len(after)), *after]
+    if len(written) == len(columns):
+        columns = [_name(column, *heading) for column, heading in zip(columns, written, strict=True)]
+    names: dict[str, None] = {}
+    for column in columns:
+        name, number = column, 1
+        while name in names or (number > 1 and name in columns):
+            number += 1
+            name = f"{column}_{number}"
+        names[name] = None
+    return [*names]
+
+
+def _name(column: str, last: str, whole: str) -> str:
+    if not whole or last[:1] in ('"', "`"):
+        return column
+    if last.lower() != column.lower():
+        return whole
+    return column if whole.removesuffix(last).strip()[-1:] in ("", ".") else last
+
+
+def _keep_types(tokens: list[Token]) -> None:
+    """Where `json_extract` is a whole column of the answer or a whole term to sort by, it need not become text."""
+    if any(token.key in _COMPOUNDS for token in tokens):
+        return
+    for opening in "select", "group", "order":
+        for term in _terms(tokens, opening):
+            _keep_type(term)
+
+
+def _keep_type(term: list[Token]) -> None:
+    call, group, after, *rest = [*term, NOTHING, NOTHING]
+    is_alias = bool(after.name) and rest[0] is NOTHING and after.key not in ("isnull", "notnull")
+    if group.kind != "group" or not (after is NOTHING or is_alias or after.key in ("as", "asc", "desc", "nulls")):
+        return
+    if call.key == "json_untyped":
+        call.text = ""
+    elif call.key in ("min", "max") and [token.key for token in group.inside] == ["json_untyped", ""]:
+        call.text, group.inside[0].text = f"json_{call.text}", ""

@@ -8,8 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ...errors import QueryError
-from . import ONE_SELECT
+from ...errors import ONE_SELECT, QueryError
 
 DEEPEST = 50  # respelling can take ten of Python's frames for each level
 
