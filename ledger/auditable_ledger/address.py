@@ -4,6 +4,8 @@ import os
 import re
 from urllib.parse import unquote
 
+from .errors import Unavailable
+
 STORE_VARIABLE = "AUDITABLE_STORE"
 JOIN_VARIABLE = "AUDITABLE_JOIN"
 NO_DRIVER = f"{STORE_VARIABLE} is set, which needs the `postgres` extra. Install auditable-sdk[postgres]."
@@ -57,5 +59,8 @@ def address_of(text: str | None) -> Address | None:
     return None if text.lower() in ("", "sqlite") else Address(text)
 
 
-def joining_setting() -> str:
-    return os.environ.get(JOIN_VARIABLE, "").strip().lower() or "open"
+def admits_only() -> bool:
+    """Whether this process is set to let only admitted keys join."""
+    if (joining := os.environ.get(JOIN_VARIABLE, "").strip().lower() or "open") not in ("open", "admitted"):
+        raise Unavailable(f"{JOIN_VARIABLE} is {joining!r}. Set it to open or admitted.")
+    return joining == "admitted"

@@ -20,7 +20,7 @@ from ..schema.chain import checked_body, checked_payload, erased_by
 from ..schema.store import Damaged, Store
 from ..tlog import merkle
 from ..tlog.keyring import Fleet, Keyring, fleet_of
-from ..tlog.note import BadNote, Checkpoint, VerifierKey, claimed_size
+from ..tlog.note import Checkpoint, VerifierKey, claimed_size
 from ..tlog.record import KEY_KINDS, Detail, Record, StoredBody, encode
 from .parsing import FORMAT, MOST_BYTES, Bundle, Extension, Parts, Proven, TooLarge, parsed, part
 from .verify import snapshot
@@ -165,7 +165,7 @@ def _check(bundle: Bundle, key: VerifierKey | None, earlier: Sequence[str]) -> V
     bodies = (checked_body(part(raw, Proven).body.encode(), None) for raw in bundle.records)
     keyring = Keyring.of(next(bodies, None), (body for body in bodies if body.kind in KEY_KINDS))
     keyring.require(key, "bundle")
-    run, checkpoint = part(bundle.run, str), _opened(keyring, part(bundle.checkpoint, str), "the bundle's checkpoint")
+    run, checkpoint = part(bundle.run, str), keyring.checked(part(bundle.checkpoint, str), "the bundle's checkpoint")
     seqs: list[int] = []
     bare: list[int] = []
     lines: list[str] = []
@@ -224,13 +224,13 @@ def _check_extensions(bundle: Bundle, keyring: Keyring, checkpoint: Checkpoint, 
     """Returns the size of the largest of the `earlier` checkpoints."""
     roots = {checkpoint.size: checkpoint.root}
     for extension in (part(raw, Extension) for raw in bundle.extends):
-        old = _opened(keyring, extension.checkpoint, "an earlier checkpoint")
+        old = keyring.checked(extension.checkpoint, "an earlier checkpoint")
         try:
             merkle.verify_consistency(old.size, checkpoint.size, old.root, checkpoint.root, _hashes(extension.proof))
         except merkle.BadProof as error:
             raise VerificationError(f"the ledger does not extend the checkpoint of size {old.size}: {error}") from None
         roots[old.size] = old.root
-    kept = [_opened(keyring, note, "a checkpoint that you gave") for note in earlier]
+    kept = [keyring.checked(note, "a checkpoint that you gave") for note in earlier]
     for old in kept:
         if old.size not in roots:
             remedy = "Ask for a bundle made with `auditable bundle --checkpoint` and that file"
@@ -240,13 +240,6 @@ def _check_extensions(bundle: Bundle, keyring: Keyring, checkpoint: Checkpoint, 
                 f"the first {old.size} records are not those of your checkpoint: they were rewritten"
             )
     return max((old.size for old in kept), default=0)
-
-
-def _opened(keyring: Keyring, note: str, name: str) -> Checkpoint:
-    try:
-        return keyring.open(note)
-    except BadNote as error:
-        raise VerificationError(f"{name} is not valid: {error}") from None
 
 
 def _hashes(proof: list[str]) -> list[bytes]:

@@ -4,9 +4,9 @@ import sqlite3
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from ..address import JOIN_VARIABLE, joining_setting
+from ..address import JOIN_VARIABLE, admits_only
 from ..directory import Directory
-from ..errors import LedgerError, VerificationError
+from ..errors import VerificationError
 from ..schema.integrity import IS_BACKUP, Verified, verify_chain, verify_store
 from ..schema.store import Store
 from ..sqlite.store import snapshot as sqlite_snapshot
@@ -32,8 +32,7 @@ def verify(
     directory: Directory, *, key: VerifierKey | None = None, earlier: Sequence[str] = (), chain_only: bool = False
 ) -> Verified:
     """Raise VerificationError unless the ledger is whole. `earlier` holds checkpoints that it must extend."""
-    if (joining := joining_setting()) not in ("open", "admitted"):
-        raise LedgerError(f"{JOIN_VARIABLE} is {joining!r}. Set it to open or admitted.")
+    must_be_closed = admits_only()
     # Read first: the database commits before this file is written, so it can only be ahead of it.
     outside = directory.read_checkpoint()
     notes = {f"checkpoint {number} of those that you gave": note for number, note in enumerate(earlier, 1)}
@@ -47,7 +46,7 @@ def verify(
         raise VerificationError(f"the derived tables of {directory.shown} cannot be built again: {error}") from None
     if alarm not in (None, IS_BACKUP):
         raise VerificationError(f"a host has stopped the fleet, since {alarm}; `auditable ledger recover` records that")
-    if joining == "admitted" and verified.fleet and verified.fleet.is_open:
+    if must_be_closed and verified.fleet and verified.fleet.is_open:
         raise VerificationError(
             f"{JOIN_VARIABLE} is admitted, but any key may still join this ledger. "
             "Run `auditable ledger stop` on a host that has joined: with that setting, its next record closes it"

@@ -50,7 +50,6 @@ def erase(writer: FleetWriter, ask: Erase) -> Erased:
 def _erase(writer: FleetWriter, ask: Erase, copy: SqliteStore) -> Erased:
     store, walk = writer.store, Walk()
     with store.transaction("DEFERRED"):
-        # Each payload is checked before it goes, or an erasure would hide that it had been tampered with.
         walk.run(store.rows(), copy.append)
         if ask.dry_run:
             return planned(copy, writer.digest_key, ask)[0]
@@ -90,10 +89,7 @@ def _lock(writer: FleetWriter, stack: contextlib.ExitStack) -> None:
 
 def _remove(writer: FleetWriter, copy: SqliteStore, entries: list[Entry]) -> None:
     store, ranges = writer.store, erased_ranges(entries)
-    copy.clear_what_payloads_give()
-    Walk(erasing=ranges).run(
-        copy.rows(), lambda records, nodes: copy.derive_from_payloads(store.fitted(records), nodes)
-    )
+    copy.derive_without(ranges, store)
     store.fill_from(copy, tables.FROM_PAYLOADS)
     sql = """DELETE FROM payloads USING json_each(?) AS j
         WHERE seq BETWEEN (j.value::json ->> 0)::bigint AND (j.value::json ->> 1)::bigint"""

@@ -29,8 +29,7 @@ from ..tlog.keyring import Keyring
 from .directory import FleetDirectory
 from .hosts import identity_of, saved_identity
 from .sequencer import FleetWriter
-from .store import PostgresStore, snapshot
-from .upgrade import open_store
+from .store import PostgresStore, open_store, snapshot
 
 _WITHOUT_STORE = f"with {STORE_VARIABLE} unset"
 

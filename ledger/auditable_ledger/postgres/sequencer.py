@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from .. import clock, faults, states
-from ..address import JOIN_VARIABLE, STORE_VARIABLE, joining_setting
+from ..address import STORE_VARIABLE, admits_only
 from ..errors import NoKey, Unavailable, VerificationError
 from ..ipc.leases import leases_of
 from ..keys import DigestKey
@@ -28,8 +28,7 @@ from ..tlog.record import KEY_KINDS, Body, Change, Detail, Entry
 from .directory import FleetDirectory
 from .hosts import HostKey, ProcessRows, Recoveries, gap_for, host_name, identity_of
 from .leases import LeaseRows
-from .store import PostgresStore
-from .upgrade import is_due, open_store, upgrade
+from .store import PostgresStore, is_due, open_store, upgrade
 
 # With the head come the ids of up to 64 records after the head in hand, which is usually all that is new.
 _HEAD = f"""SELECT (SELECT note FROM checkpoint), damage, version, seq + 1, record_id,
@@ -55,9 +54,7 @@ class FleetWriter(Writer):
     def __init__(self, directory: FleetDirectory) -> None:
         super().__init__(directory)
         directory.require_usable()
-        if (joining := joining_setting()) not in ("open", "admitted"):
-            raise Unavailable(f"{JOIN_VARIABLE} is {joining!r}. Set it to open or admitted.")
-        self._restricts = joining == "admitted"
+        self._restricts = admits_only()
         self.recoveries = Recoveries(directory)
         self.store = open_store(directory.store)
         try:

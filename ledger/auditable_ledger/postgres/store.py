@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from .. import clock
+from .. import clock, faults
 from ..address import STORE_VARIABLE, Address
 from ..directory import Directory
 from ..errors import LedgerError, Locked, Unavailable, VerificationError
 from ..schema import tables
+from ..schema.chain import rebuilt
 from ..schema.projection import project
 from ..schema.store import BODIES, LOWEST_STORED_LEVEL, Damaged, Row, Store, T
 from ..sqlite.store import scratch
@@ -20,8 +21,38 @@ from ..tlog.record import Record, encode
 from . import catalog, ddl, fitting
 from .connection import PostgresConnection, insertion
 
+STALL_SECONDS = 5
+# Advisory locks are known by two numbers. The first is the schema's, so that tenants never wait for each other.
+LOCK_SPACE = "(SELECT oid::int FROM pg_namespace WHERE nspname = current_schema())"
+# A host's own lock has an odd number. Whoever takes both of these takes the log's first.
+_LOG_LOCK, LEASES_LOCK = 0, 2
+_WRITER_SETTINGS = f"""SET lock_timeout = '3s'; SET statement_timeout = 0; SET jit = off;
+    SET idle_in_transaction_session_timeout = 0;
+    SET enable_seqscan = off; -- else a plan that was made while a table was empty would go on scanning it
+    SET plan_cache_mode = force_generic_plan;
+    SET tcp_keepalives_idle = {STALL_SECONDS}; SET tcp_keepalives_interval = 1; SET tcp_keepalives_count = 3;
+    SET tcp_user_timeout = '{2 * STALL_SECONDS}s'; -- no keepalive is sent while an answer is unacknowledged
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
+# A host that froze, or lost its network, in the middle of a commit would stop all the others.
+_END_STALLED = f"""SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND granted AND classid = {LOCK_SPACE}::oid AND objsubid = 2
+        AND objid IN ({_LOG_LOCK}, {LEASES_LOCK})
+        AND datname = current_database() AND wait_event_type = 'Client' AND application_name <> 'auditable (patient)'
+        AND state_change < clock_timestamp() - interval '{STALL_SECONDS} s'"""
+# Whoever could use the ledger before can use what it gains.
+_ACCESS = """SELECT format('ALTER TABLE %I OWNER TO %s', ?1::text, relowner::regrole)
+        FROM pg_class WHERE oid = 'actions'::regclass
+    UNION ALL SELECT format('GRANT %s ON %I TO %s', privilege_type, ?1::text,
+            CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+        FROM pg_class, aclexplode(relacl) WHERE oid = 'actions'::regclass"""
 # Fewer are searched for more quickly than another round trip is made.
 _WORTH_A_RANGE = 64
+_FEW = 8
+_BATCH_BYTES = 1 << 20
+
+
+def taking(lock: int) -> str:
+    return f"SELECT pg_advisory_xact_lock({LOCK_SPACE}, {lock})"
 
 
 def present(db: PostgresConnection, table: str, column: str, names: Sequence[str]) -> set[str]:
@@ -53,32 +84,6 @@ def _possible(db: PostgresConnection, table: str, column: str, names: Iterable[s
         for low, last in db.execute(sql, ([*ranges], [series[-1] for series in ranges.values()])):
             possible += ranges[low][: bisect_right(ranges[low], last)]
     return possible
-
-
-STALL_SECONDS = 5
-# Advisory locks are known by two numbers. The first is the schema's, so that tenants never wait for each other.
-LOCK_SPACE = "(SELECT oid::int FROM pg_namespace WHERE nspname = current_schema())"
-# A host's own lock has an odd number. Whoever takes both of these takes the log's first.
-_LOG_LOCK, LEASES_LOCK = 0, 2
-_WRITER_SETTINGS = f"""SET lock_timeout = '3s'; SET statement_timeout = 0; SET jit = off;
-    SET idle_in_transaction_session_timeout = 0;
-    SET enable_seqscan = off; -- else a plan that was made while a table was empty would go on scanning it
-    SET plan_cache_mode = force_generic_plan;
-    SET tcp_keepalives_idle = {STALL_SECONDS}; SET tcp_keepalives_interval = 1; SET tcp_keepalives_count = 3;
-    SET tcp_user_timeout = '{2 * STALL_SECONDS}s'; -- no keepalive is sent while an answer is unacknowledged
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
-# A host that froze, or lost its network, in the middle of a commit would stop all the others.
-_END_STALLED = f"""SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
-    WHERE locktype = 'advisory' AND granted AND classid = {LOCK_SPACE}::oid AND objsubid = 2
-        AND objid IN ({_LOG_LOCK}, {LEASES_LOCK})
-        AND datname = current_database() AND wait_event_type = 'Client' AND application_name <> 'auditable (patient)'
-        AND state_change < clock_timestamp() - interval '{STALL_SECONDS} s'"""
-_FEW = 8
-_BATCH_BYTES = 1 << 20
-
-
-def taking(lock: int) -> str:
-    return f"SELECT pg_advisory_xact_lock({LOCK_SPACE}, {lock})"
 
 
 def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -268,3 +273,68 @@ def snapshot(directory: Directory) -> Iterator[PostgresStore]:
             yield store
     except Damaged as error:
         raise VerificationError(str(error)) from None
+
+
+def open_store(address: Address) -> PostgresStore:
+    """For writing. Tables that an older release made, and left empty, are upgraded at once."""
+    store = PostgresStore(address)
+    try:
+        store.begin_writing()
+        if not store.head()[0]:
+            upgrade(store)
+    except BaseException:
+        store.close()
+        raise
+    return store
+
+
+def is_due(store: PostgresStore) -> bool:
+    return store.version() in ddl.EARLIER
+
+
+def upgrade(store: PostgresStore) -> None:
+    """Bring the derived tables up to date, in one transaction under the log's lock.
+
+    Each writer looks at the version under that lock before it appends, so one of an older release stops
+    at its next commit. Tables are widened in place, which keeps grants and users' own views.
+    """
+    if not is_due(store):
+        return
+    with store.alone():
+        store.forget_version()  # another host may have been first
+        if is_due(store):
+            _upgrade(store)
+            faults.point("ledger.before_upgrade_commit")
+    store.forget_version()
+
+
+def _upgrade(store: PostgresStore) -> None:
+    """So far a version has only added tables, indexes and columns. One that was tampered with is left for `verify`."""
+    db, now, then = store.db, ddl.EVERYTHING, ddl.EARLIER[store.version()]
+    changed, found = [name for name in now if now[name] != then.get(name)], store.relations()
+    if taken := catalog.altered_tables(db, now) & found - then.keys():
+        raise Unavailable(
+            f"{db.address} cannot be upgraded, since it already has something called {min(taken)}. Rename that."
+        )
+    sound = then.keys() - catalog.altered_tables(db, then)
+    made = [name for name in changed if name in sound or not (name in then or name in found)]
+    remade = [name for name in made if catalog.kind_of(name) == "table"]
+    with rebuilt(store) as derived:
+        # Readers wait only from here on.
+        for table in remade:
+            if table in then:
+                db.script(f"DELETE FROM {table}; ALTER TABLE {table} {_added_columns(then[table], now[table])}")
+            else:
+                db.script(now[table])
+                db.script("; ".join(sql for (sql,) in db.execute(_ACCESS, (table,))))
+        store.fill_from(derived, [table for table in remade if table in tables.TABLES])
+    for index in made:
+        if index not in remade and now[index].split()[4] in sound.union(remade):
+            db.script(now[index])
+    for table in remade:
+        db.script(f"ANALYZE {table}")
+    db.execute("UPDATE ledger_state SET version = ?", (tables.VERSION,))
+
+
+def _added_columns(then: str, now: str) -> str:
+    return ", ".join(f"ADD {line.strip(' ,')}" for line in now.splitlines()[len(then.splitlines()) - 1 : -1])

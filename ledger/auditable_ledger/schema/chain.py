@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from ..errors import Unavailable, VerificationError
-from ..tlog.merkle import Frontier, Node, leaf_hash
+from ..tlog.merkle import Frontier, Node, leaf_hash, leaf_hashes
 from ..tlog.record import FORMAT_VERSION, KEY_KINDS, Detail, Payload, Record, StoredBody, decode_body, decode_detail
 from .store import LOWEST_STORED_LEVEL, Store
 
@@ -121,7 +121,7 @@ class Links:
         if not self.last_id or seqs[0] != first or seqs[-1] != first + count - 1:
             return False
         try:
-            leaves = [*map(leaf_hash, bodies)]
+            leaves = leaf_hashes(bodies)
             if b" ".join(ids) != hexlify(b"".join(leaves), b" ", 32):
                 return False
         except TypeError:

@@ -109,7 +109,9 @@ def _signed(
     for name, note in notes.items():
         if (claimed := claimed_size(note)) > size and keyring.in_fleet and name != _INSIDE:
             _require_openable(name, note, keyring, size, claimed)
-        checkpoint = _open(name, note, keyring)
+        if not note:
+            raise VerificationError(f"{name} is missing, so a loss of the newest records would not show")
+        checkpoint = keyring.checked(note, name)
         if checkpoint.size > size:
             cause = f"it is missing: {name} covers {checkpoint.size} records, and the database has {size}"
             raise VerificationError(cause, size)
@@ -128,15 +130,6 @@ def _require_openable(name: str, note: str, keyring: Keyring, size: int, claimed
     except BadNote:
         cause = f"{name} claims {claimed} records, under a key that the database's {size} do not name"
         raise VerificationError(f"it may be missing: {cause}", size) from None
-
-
-def _open(name: str, note: str, keyring: Keyring) -> Checkpoint:
-    if not note:
-        raise VerificationError(f"{name} is missing, so a loss of the newest records would not show")
-    try:
-        return keyring.open(note)
-    except BadNote as error:
-        raise VerificationError(f"{name} is not valid: {error}") from None
 
 
 def _rewritten(name: str, checkpoint: Checkpoint, store: Store, expected: Store | None) -> VerificationError:

@@ -4,7 +4,6 @@ The writer and the verifier both run this code, so it may depend on nothing but
 the records and their order: not on the clock, nor on how they were batched.
 """
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -44,7 +43,6 @@ _STEP = "(step_id) DO UPDATE SET " + ", ".join(
 
 def project(store: Store, records: Sequence[Record], nodes: Iterable[Node]) -> None:
     _project_bodies(store, records, nodes)
-    records = consequential(records)
     project_payloads(store, records)
     run_status.project_runs(store, records)
 
@@ -85,15 +83,6 @@ def _project_bodies(store: Store, records: Sequence[Record], nodes: Iterable[Nod
     store.insert("run_records", members)
     store.insert("runs", [*runs.values()], _RUN)
     store.insert("step_rows", steps, _STEP)
-
-
-def consequential(records: Sequence[Record]) -> list[Record]:
-    """Those that can change rows other than their own: all but a plain step that is recorded whole."""
-    return [
-        r
-        for r in records
-        if r.detail is not None or r.body.action is not None or not (s := r.body.step) or s.name is None or s.action
-    ]
 
 
 def project_payloads(store: Store, records: Sequence[Record]) -> None:
@@ -229,23 +218,13 @@ def _change(db: Connection, record: Record, change: Change, detail: Detail) -> N
         _pass_key_on(db, first_seq)
     if row is None:
         new |= {"action_id": change.id, "seq": record.seq}
-        db.execute(_new_action(*new), [*new.values()])
+        db.execute(f"INSERT INTO actions ({', '.join(new)}) VALUES ({', '.join('?' * len(new))})", [*new.values()])
     else:
-        db.execute(_changed_action(*new), [*new.values(), first_seq])
+        db.execute(f"UPDATE actions SET {' = ?, '.join(new)} = ? WHERE seq = ?", [*new.values(), first_seq])
     if change.status == "failed":
         db.execute("DELETE FROM touches WHERE step_id = ? AND mode = 'write'", (step_id,))
     if change.review or (change.status != status and status in states.NEEDS_A_PERSON):
         _review(db, record, change, detail)
-
-
-@functools.cache
-def _new_action(*columns: str) -> str:
-    return f"INSERT INTO actions ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
-
-
-@functools.cache
-def _changed_action(*columns: str) -> str:
-    return f"UPDATE actions SET {', '.join(f'{column} = ?' for column in columns)} WHERE seq = ?"
 
 
 def _pass_key_on(db: Connection, seq: int | None) -> None:

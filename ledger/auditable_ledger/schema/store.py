@@ -168,8 +168,6 @@ class Store(abc.ABC):
         return self.value("SELECT record_id FROM records WHERE seq = ?", seq)
 
     def known_ids(self, ids: list[str]) -> set[str]:
-        if len(ids) == 1:
-            return {row[0] for row in self.db.execute("SELECT id FROM client_ids WHERE id = ?", ids)}
         sql = "SELECT c.id FROM json_each(?) AS j CROSS JOIN client_ids AS c ON c.id = j.value"
         return {row[0] for row in self.db.execute(sql, (encode(ids).decode(),))}
 

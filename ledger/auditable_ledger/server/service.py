@@ -307,3 +307,21 @@ def _unplaced(writer: Writer, entry: Entry, refused: dict[str, LedgerError]) -> 
         facts = {"cause": f"an outcome came too late: {refused[body.id]}", "reported": change.status}
         kept = Body("gap", body.id, body.at, body.run, facts=facts)
     return Entry(kept, entry.detail, entry.args, entry.result, entry.states)
+
+
+def what_was_done(size: int, facts: dict[str, object]) -> str:
+    if (signed := facts.get("earlier_records_were_signed")) is None:
+        return f"Rebuilt the derived tables from {size} records, none of them lost."
+    done = f"Recorded a gap after {size} records ({facts['cause']}). Keys used in lost records are free again."
+    return done if signed else f"{done} No signature covered the records that remain: the gap says so."
+
+
+def loss_facts(writer: Writer, cause: str, size: int, signed: bool, notes: Sequence[str | None]) -> dict[str, object]:
+    """`notes` are the checkpoints inside and outside the database. The gap keeps the one that knew of most records."""
+    inside, outside = notes
+    own, kept = map(writer.opened, notes)
+    note, longest = (inside, own) if own and own.size > (kept.size if kept else size) else (outside, kept)
+    facts: dict[str, object] = {"cause": cause, "earlier_records_were_signed": signed}
+    if longest:
+        facts |= {"records": max(longest.size - size, 0), "abandoned_checkpoint": note}
+    return facts

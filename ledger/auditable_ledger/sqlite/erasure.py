@@ -18,7 +18,6 @@ from ..directory import Directory
 from ..errors import Unavailable, VerificationError
 from ..ipc.protocol import Erase, Erased
 from ..keys import DigestKey
-from ..schema.chain import Walk
 from ..server import service
 from ..server.ingest import Intake
 from ..system import sync_directory
@@ -111,10 +110,7 @@ def _carry_out(writer: SqliteWriter, plan: Plan) -> None:
     ranges = erased_ranges(plan.entries)
     try:
         with store.transaction():
-            store.clear_what_payloads_give()
-            # Each payload is checked before it goes, or an erasure would hide that it had been tampered with.
-            walk = Walk(erasing=ranges)
-            walk.run(store.rows(), store.derive_from_payloads)
+            walk = store.derive_without(ranges, store)
             if walk.frontier.root() != writer.frontier.root():
                 raise VerificationError("the records do not have the root that was signed")
             store.delete_payloads(ranges)

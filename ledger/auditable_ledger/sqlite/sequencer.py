@@ -21,8 +21,7 @@ from ..tlog.merkle import Frontier
 from ..tlog.note import BadNote, Checkpoint, VerifierKey
 from ..tlog.record import Entry
 from .locks import backing_sqlite, release_deleted
-from .store import SqliteStore
-from .upgrade import upgrade
+from .store import SqliteStore, upgrade
 
 
 class SqliteWriter(Writer):

@@ -3,12 +3,16 @@
 import sqlite3
 from contextlib import AbstractContextManager
 
+from .. import clock
 from ..directory import Directory
-from ..errors import LedgerError, Locked, Unavailable
+from ..errors import LedgerError, Locked, Unavailable, VerificationError
 from ..ipc import protocol
-from ..server.service import Service
+from ..schema.chain import Walk
+from ..schema.integrity import verify_store
+from ..server.service import Service, loss_facts, what_was_done
+from ..tlog.keyring import Keyring
+from ..tlog.record import Body, Entry
 from . import erasure
-from .recovery import recover
 from .sequencer import SqliteWriter
 
 
@@ -60,3 +64,46 @@ class SqliteService(Service[SqliteWriter]):
         with self._writing(sound=False) as writer, self._at_length(writer):
             self._scrub = erasure.Scrub()  # what held it up may now be gone
             return recover(writer)
+
+
+def recover(writer: SqliteWriter) -> str:
+    """Make the ledger writable again after it lost records, or its derived tables were changed. Says what was done.
+
+    It hides nothing: what it accepts is written into the chain. It cannot
+    bring records back, and it refuses a chain that is broken in the middle.
+    """
+    store, outside = writer.store, writer.directory.read_checkpoint()
+    loss = writer.known_loss()
+    with store.transaction():
+        try:
+            verify_store(store, {"the checkpoint kept outside the database": outside or ""})
+        except (VerificationError, sqlite3.OperationalError) as error:
+            # A checkpoint from after a lost rotation would go on record as a forgery.
+            cause = loss if loss and writer.handovers else str(error).partition("; `auditable")[0]
+        else:
+            if loss is None:
+                return "The ledger verifies, so there is nothing to recover."
+            cause = loss
+        own_note = store.note()
+        own, kept = writer.opened(own_note), writer.opened(outside)
+        walk = Walk(checkpoint.size for checkpoint in (own, kept) if checkpoint)
+        store.clear_derived(store.head()[0])
+        try:
+            walk.run(store.rows(), store.derive)
+            if walk.frontier.size:
+                Keyring.of(store.first_body(), walk.key_records)
+        except VerificationError as error:
+            raise Unavailable(f"{error}. A broken chain cannot be recovered: restore a backup first.") from None
+        size = walk.frontier.size
+        signed = size == 0 or any(c and c.size == size and walk.roots[size] == c.root for c in (own, kept))
+        complete = kept is not None and all(walk.roots.get(c.size) == c.root for c in (own, kept) if c)
+        if signed and complete and not loss:
+            kind, facts = "repair", dict[str, object](cause=cause)
+        else:
+            kind, facts = "gap", loss_facts(writer, cause, size, signed, (own_note, outside))
+        entries = [Entry(Body(kind, clock.new_id(), clock.now(), facts=facts))]
+        batch = writer.stage([*writer.owed(size), *entries], walk.frontier, walk.last_id, own=True)
+    writer.keep_outside(batch.note)
+    writer.directory.backup_mark.unlink(missing_ok=True)
+    writer.reload()
+    return what_was_done(size, facts)

@@ -16,10 +16,12 @@ from itertools import chain
 from typing import Any, Self
 from urllib.parse import quote
 
+from .. import faults
 from ..directory import Directory
 from ..errors import LedgerError, VerificationError
 from ..schema import history, tables
-from ..schema.projection import consequential, project, project_payloads
+from ..schema.chain import Walk, rebuilt
+from ..schema.projection import project, project_payloads
 from ..schema.run_status import forget_errors
 from ..schema.store import Damaged, Row, Store, T
 from ..tlog.merkle import Node
@@ -222,12 +224,16 @@ class SqliteStore(Store):
     def derive(self, records: Sequence[Record], nodes: Iterable[Node]) -> None:
         project(self, records, nodes)
 
-    def derive_from_payloads(self, records: Sequence[Record], _: Iterable[Node]) -> None:
-        project_payloads(self, consequential(records))
+    def derive_without(self, ranges: Iterable[Sequence[int]], like: Store) -> Walk:
+        """Build again what payloads give, as if those in the ranges were gone, with names as `like` holds them.
 
-    def clear_what_payloads_give(self) -> None:
+        Each of them is checked, or an erasure would hide that it had been tampered with.
+        """
         for table in tables.FROM_PAYLOADS:
             self.db.execute(f"DELETE FROM {table}")
+        walk = Walk(erasing=ranges)
+        walk.run(self.rows(), lambda records, _: project_payloads(self, like.fitted(records)))
+        return walk
 
     def delete_payloads(self, ranges: Iterable[Sequence[int]]) -> None:
         self.db.executemany("DELETE FROM payloads WHERE seq BETWEEN ? AND ?", ranges)
@@ -287,3 +293,37 @@ def snapshot(directory: Directory) -> Iterator[SqliteStore]:
         raise VerificationError(f"{directory.database} cannot be read: {error}") from None
     except Damaged as error:
         raise VerificationError(str(error)) from None
+
+
+def upgrade(store: SqliteStore) -> None:
+    """Bring the derived tables, views and indexes of an older ledger up to date. The evidence is not touched.
+
+    It is one transaction, so a crash leaves the old schema whole. It tidies no tampering away: a definition that is
+    not the old release's own is left for `verify` to report and `ledger recover` to repair.
+    """
+    if store.version() >= tables.VERSION:
+        return
+    with store.transaction():
+        version = store.version()
+        then, changed = history.definitions(version), history.changed_since(version)
+        found = store.definitions()
+        remade = [name for name in changed if name in tables.TABLES]
+        # A table's indexes go with it.
+        changed += [name for name, sql in tables.INDEXES.items() if sql.split()[4] in remade and name not in changed]
+        emptied = []
+        for name in changed:
+            kind, sql = found.get(name, (None, None))
+            if sql == then.get(name):
+                if kind:
+                    store.db.execute(f"DROP {kind} IF EXISTS {name}")
+                if name in tables.DERIVED:
+                    store.db.execute(tables.DERIVED[name])
+                    emptied.append(name)
+        if remade:
+            with rebuilt(store) as derived:
+                for table in [name for name in remade if name in emptied]:
+                    columns = derived.columns(table)
+                    sql = f"INSERT INTO {table} VALUES ({', '.join('?' * len(columns))})"
+                    store.db.executemany(sql, derived.derived_rows(table, columns))
+        store.mark_current()
+        faults.point("ledger.before_upgrade_commit")

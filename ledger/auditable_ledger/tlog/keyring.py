@@ -159,6 +159,13 @@ class Keyring:
                 problems.append(error)
         raise problems[0]
 
+    def checked(self, note: str, name: str) -> Checkpoint:
+        """Like `open`, for a verifier. `name` says which checkpoint it is."""
+        try:
+            return self.open(note)
+        except BadNote as error:
+            raise VerificationError(f"{name} is not valid: {error}") from None
+
     def require(self, key: VerifierKey | None, what: str) -> None:
         """Any one of the keys vouches for all: it signed its part, which names the rest."""
         if key is not None and key not in self.keys and key not in self.hosts:

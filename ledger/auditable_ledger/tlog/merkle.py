@@ -4,7 +4,8 @@ Stored hashes are reached through one function: `nodes(level, index)` gives the
 root of the complete subtree over leaves `index << level` up to `(index + 1) << level`.
 """
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 
 Nodes = Callable[[int, int], bytes]
@@ -23,6 +24,20 @@ def leaf_hash(data: bytes) -> bytes:
 
 def parent_hash(left: bytes, right: bytes) -> bytes:
     return sha256(b"\x01" + left + right).digest()
+
+
+def _hashes(prefix: bytes, items: Iterable[bytes]) -> list[bytes]:
+    """Copying a hash that has begun costs less than beginning one."""
+    begun, found = sha256(prefix).copy, []
+    for item in items:
+        hasher = begun()
+        hasher.update(item)
+        found.append(hasher.digest())
+    return found
+
+
+def leaf_hashes(items: Iterable[bytes]) -> list[bytes]:
+    return _hashes(b"\x00", items)
 
 
 class Frontier:
@@ -54,8 +69,6 @@ class Frontier:
 
     def extend(self, leaves: Sequence[bytes], lowest: int = 1) -> list[Node]:
         """Like `append` for each, but a level at a time. Returns only the nodes from level `lowest` up."""
-        if len(leaves) == 1:
-            return self.append(leaves[0])[max(lowest - 1, 0) :]
         completed: list[Node] = []
         row, level, index, peaks = list(leaves), 0, self.size, []
         while row:
@@ -64,7 +77,7 @@ class Frontier:
             if len(row) & 1:
                 peaks.append(row.pop())
             pairs = iter(row)
-            row, level, index = [*map(parent_hash, pairs, pairs)], level + 1, index >> 1
+            row, level, index = _hashes(b"\x01", map(operator.add, pairs, pairs)), level + 1, index >> 1
             if level >= lowest:
                 completed += [(level, position, node) for position, node in enumerate(row, index)]
         self._peaks += reversed(peaks)
