@@ -1,54 +1,115 @@
-"""What a model is told when a gate does not run its tool.
+"""The seam between the core and a host, which is any framework that calls models and tools.
 
-Ask the ledger what happened inside a framework's step.
+A host whose hook wraps a tool's execution needs only `Host`:
+
+    with host.tool_call(name, arguments, call_id=id, thread=thread, function=function) as call:
+        call.result = run()
+    if call.outcome.text: ...   # tell the model this instead, or pause if `call.outcome.kind` is "held"
+
+    host.decision(model, messages, Reply(text, tool_calls))
+
+One whose hooks begin and end a step apart opens a `Hosted` step itself, and uses the parts of `Host`: `outcome_of`,
+`Reply` and `Conversation`. No host sorts a gate's exceptions, or asks the ledger how a call ended.
 """
 
 import contextlib
-from typing import Any
+import functools
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
-from auditable_ledger import reader
-from auditable_ledger.errors import LedgerError
+from auditable_ledger.tlog.record import Decision
 
-from .._config import settings
-from .._context import RUN_SCOPE
+from .. import _context
 from .._gate.errors import ActionInDoubt, ActionRefused, AlreadyDone, ReviewRequired
-from .._tracing.hosted import Hosted
+from .._tracing.hosted import Hosted, locate
+from .._tracing.resources import Declare, declarations, storable
+from .._tracing.span import NOTHING
+from .._tracing.wrapping import Target
 from .._values.encode import capture
 
-_INSIDE = """WITH RECURSIVE later AS MATERIALIZED (
-    SELECT step_id, parent_id FROM step_rows WHERE run_id = :run AND started_at >= :since
-), inside (step_id) AS (
-    SELECT step_id FROM step_rows WHERE step_id = :step
-    UNION SELECT later.step_id FROM later JOIN inside ON later.parent_id = inside.step_id
-)
-SELECT s.step_id, s.action_id, a.status, t.resource, t.grade, t.at, p.result, p.detail
-FROM inside JOIN step_rows AS s USING (step_id)
-LEFT JOIN actions AS a ON a.action_id = s.action_id
-LEFT JOIN touches AS t ON t.step_id = s.step_id AND t.mode = 'read' AND t.scope = :scope
-LEFT JOIN payloads AS p ON p.seq = t.seq AND t.grade = 'observed' ORDER BY s.seq, t.resource, t.at"""
+GateError = ActionRefused | ActionInDoubt | AlreadyDone
+# It has a `role` and `content`. A model's may have `tool_calls`, as a `Reply` does, and a tool's a `tool_call_id`.
+Message = Mapping[str, Any]
+
+_KEPT = 1000
+_RECOGNISED_BY = 200  # characters of a document
 
 
-def current_rows(sql: str, params: Any) -> list[dict[str, Any]]:
-    client = settings.client()
-    client.flush()
-    return list(reader.rows(client.directory, sql, params))
+class Outcome(NamedTuple):
+    """How a tool call ended, as far as its gates are concerned. `failed` is an error that left nothing in doubt."""
+
+    kind: _context.Outcome
+    # The gate's exception that came out of the tool, if one did.
+    answer: GateError | None = None
+    # An action inside the tool that may have run. Its `__cause__` is what the gated function raised, if anything.
+    doubt: ActionInDoubt | None = None
+
+    @property
+    def error(self) -> GateError | None:
+        """The exception that names this outcome, with its `action_id` and `reason`."""
+        return self.doubt or self.answer
+
+    @property
+    def was_turned_away(self) -> bool:
+        """The tool stopped because a gate would not run a call: it was refused, held or already done."""
+        return self.answer is not None and self.answer is not self.doubt
+
+    @property
+    def text(self) -> str | None:
+        """What to tell the model. None if the tool's own result or error says it all."""
+        parts = [self.answer, self.doubt] if self.kind in ("refused", "held") else [self.error]
+        return " ".join(explain(part) for part in parts if part) or None
+
+    @property
+    def step_status(self) -> str | None:
+        return "refused" if self.kind in ("refused", "held") else None
 
 
-def recorded_inside(step: Hosted) -> list[dict[str, Any]]:
-    """The step and those inside it, each with its action and its reads. Raises if the ledger cannot say."""
-    return current_rows(_INSIDE, {"run": step.outer.run, "since": step.started_at, "step": step.id, "scope": RUN_SCOPE})
+def outcome_of(step: Hosted | None, error: BaseException | str | None) -> Outcome:
+    """`error` is what the tool raised, or the text of its failure. Each gate inside has told `step` how it ended."""
+    answer = _answer_in(error)
+    if doubt := _doubt_in(answer):
+        return Outcome("in_doubt", answer, doubt)
+    doubt = _unsettled(step, error) if step else None
+    if isinstance(answer, ActionRefused):
+        return Outcome("held" if isinstance(answer, ReviewRequired) else "refused", answer, doubt)
+    if doubt:
+        return Outcome("in_doubt", answer, doubt)
+    return Outcome("already_done", answer) if answer else Outcome("returned" if error is None else "failed")
 
 
-def left_in_doubt(step: Hosted) -> str | None:
-    """The id of an action inside the step that is in doubt, if the ledger can say."""
-    with contextlib.suppress(LedgerError):
-        rows = recorded_inside(step) if step.has_calls_inside else []
-        return next((row["action_id"] for row in rows if row["status"] == "in_doubt"), None)
-    return None
+def _answer_in(error: object) -> GateError | None:
+    """A task group's error counts if it holds only gates' answers. A doubt among them outweighs a refusal."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error if isinstance(error, GateError) else None
+    found = [_answer_in(inner) for inner in error.exceptions]
+    return max(found, key=lambda answer: _doubt_in(answer) is not None) if all(found) else None
 
 
-def explain(error: ActionRefused | ActionInDoubt | AlreadyDone) -> str:
-    error = getattr(error, "doubt", None) or error
+def _doubt_in(answer: GateError | None) -> ActionInDoubt | None:
+    return answer if answer is None or isinstance(answer, ActionInDoubt) else answer.doubt
+
+
+def _unsettled(step: Hosted, error: BaseException | str | None) -> ActionInDoubt | None:
+    latest = {call.action_id: call for call in step.gates}
+    in_doubt = [call for call in latest.values() if call.outcome == "in_doubt"]
+    if not in_doubt:
+        return None
+    call = min(in_doubt, key=lambda call: call.error is None)
+    if isinstance(error := error or call.error, BaseException):
+        reason = f"it raised {type(error).__name__}: {error}"
+    else:
+        reason = f"it reported {error}" if error else "its result does not show that it succeeded"
+    doubt = ActionInDoubt(reason, gate=step.name, action_id=call.action_id)
+    doubt.__cause__ = call.error
+    return doubt
+
+
+def explain(error: GateError) -> str:
+    error = _doubt_in(error) or error
     if isinstance(error, AlreadyDone):
         text = f"This call has already run, as action {error.action_id}. Do not make it again."
         if error.result is None:
@@ -60,3 +121,172 @@ def explain(error: ActionRefused | ActionInDoubt | AlreadyDone) -> str:
     if isinstance(error, ReviewRequired):
         return f"{text} It is held for a person as action {error.action_id}. Once approved, the same call will run."
     return text
+
+
+class Reply(NamedTuple):
+    """What a model answered. Each of its `tool_calls` has an `id`, a `name` and `args`."""
+
+    content: str
+    tool_calls: Sequence[Mapping[str, Any]] = ()
+    tokens: Sequence[int | None] = (None, None, None)  # input, output and total
+    reasoning: str = ""
+
+    @property
+    def basis(self) -> str | None:
+        """What the model gave as its grounds: its reasoning and its text, or failing those, what it chose to call."""
+        called = ", ".join(call["name"] for call in self.tool_calls)
+        return f"{self.reasoning}\n{self.content}".strip() or (f"calls {called}" if called else None)
+
+    @property
+    def result(self) -> dict[str, Any]:
+        usage = dict(zip(("input_tokens", "output_tokens", "total_tokens"), self.tokens, strict=True))
+        return {"content": self.content, "tool_calls": list(self.tool_calls), "usage": usage}
+
+
+class Conversation:
+    """What this process remembers of a run, to link a decision to what it saw, and a tool call to its decision."""
+
+    def __init__(self) -> None:
+        self.asked: dict[str, tuple[Decision, int]] = {}  # by tool-call id, with which use of that id it was
+        self._secrets: list[str] = []
+        self._answered: dict[str, str] = {}
+        self._replies: dict[str, str] = {}
+        self._retrievals: deque[tuple[str, list[str]]] = deque(maxlen=16)
+
+    def share_secrets(self, step: Hosted) -> None:
+        """For steps with no common parent, since a prompt repeats what the tools before it returned."""
+        if step.outer.secrets is None:
+            step.secrets.learned = step.secrets.up = self._secrets
+
+    def shown(self, step: Hosted, messages: Sequence[Message], previous: str | None) -> None:
+        """The decision depends on the `previous` reply, and on what is new since. The rest lies behind that reply."""
+        step.given({"messages": messages})
+        fresh = []
+        for message in reversed(messages):
+            if message["role"] == "assistant":
+                if step_id := self._replies.get(previous or ""):
+                    step.depends_on(step_id)
+                break
+            fresh.append(message)
+            if step_id := self._answered.get(message.get("tool_call_id", "")):
+                step.depends_on(step_id)
+        prompt = "\n".join(map(_text_in, (*fresh, *messages[:1]))) if self._retrievals else ""
+        for step_id, heads in list(self._retrievals):
+            if any(head in prompt for head in heads):
+                step.depends_on(step_id)
+
+    def decided(self, step: Hosted, messages: Sequence[Message], reply: Reply, reply_id: str | None) -> None:
+        step.basis = reply.basis
+        if reply_id:
+            _keep(self._replies, reply_id, step.id)
+        decision = step.as_decision()
+        for call in reply.tool_calls:
+            _keep(self.asked, call["id"], (decision, _times_answered(messages, call["id"])))
+
+    def answered(self, call_id: str, step_id: str) -> None:
+        _keep(self._answered, call_id, step_id)
+
+    def retrieved(self, step_id: str, texts: list[str]) -> None:
+        self._retrievals.append((step_id, [head for text in texts if (head := text.strip()[:_RECOGNISED_BY])]))
+
+
+@functools.lru_cache(maxsize=1024)
+def conversation(run: str) -> Conversation:
+    return Conversation()
+
+
+def _keep(memory: dict[str, Any], key: str, value: Any) -> None:
+    memory.pop(key, None)
+    memory[key] = value
+    if len(memory) > 2 * _KEPT:
+        for old in list(memory)[:_KEPT]:
+            memory.pop(old, None)
+
+
+def _text_in(message: Message) -> str:
+    blocks = content if isinstance(content := message["content"], list) else [content]
+    return "".join(str(block.get("text", "") if isinstance(block, dict) else block) for block in blocks)
+
+
+def _times_answered(messages: Sequence[Message], call_id: str) -> int:
+    return sum(message.get("tool_call_id") == call_id for message in messages)
+
+
+class ToolCall(Hosted):
+    result: Any = NOTHING
+    outcome = Outcome("returned")
+
+
+class Host:
+    """A step lies in whatever is around it. With nothing around it, `thread` names its run."""
+
+    def __init__(self, declare: Declare | None = None) -> None:
+        self._declared = declarations(declare)
+
+    @contextlib.contextmanager
+    def tool_call(
+        self,
+        name: str,
+        arguments: Mapping[str, Any],
+        *,
+        call_id: str | None = None,
+        thread: str | None = None,
+        function: Callable[..., Any] | None = None,
+        history: Sequence[Message] = (),
+    ) -> Iterator[ToolCall]:
+        """Record the block as one step. If `outcome.text` takes the place of its exception, that ends here.
+
+        call_id: the model's id for the call. When the host executes it again, a gate with no key knows the repeat.
+        thread: the conversation, if the host can resume it.
+        function: the tool. If it is decorated, its step and this one are the same.
+        history: the conversation so far. It tells apart calls with one id, even after a restart.
+        """
+        owns = functools.partial(is_same_function, function) if function else None
+        call = ToolCall("tool_call", name, locate(), run=thread, owns=owns)
+        memory = conversation(call.outer.run)
+        memory.share_secrets(call)
+        call.given(arguments)
+        call.declared(self._declared.get(name), arguments)
+        if call_id:
+            decision, use = memory.asked.get(call_id, (None, 0))
+            above = call.outer.call.identity if call.outer.call else ()
+            call.call = _context.HostCall(*above, call_id, _times_answered(history, call_id) if history else use)
+            call.call.thread = (thread, "") if thread else None
+            memory.answered(call_id, call.id)
+            if decision:
+                call.asked_by(decision)
+        try:
+            with call:
+                yield call
+        except BaseException as error:
+            call.outcome = outcome_of(call, error)
+            call.end(call.outcome.answer or error, status=call.outcome.step_status)
+            if not (call.outcome.error and isinstance(error, Exception)):
+                raise
+        else:
+            call.outcome = outcome_of(call, None)
+            call.end(None, call.result)
+
+    def decision(self, model: str, messages: Sequence[Message], reply: Reply, *, thread: str | None = None) -> None:
+        """Record a model call that has been answered, before any tool that it asks for begins."""
+        step = Hosted("decision", model, locate(), run=thread)
+        step.model, memory = storable(model), conversation(step.outer.run)
+        memory.share_secrets(step)
+        turns = sum(message["role"] == "assistant" for message in messages)  # a reply is known by its number
+        memory.shown(step, messages, str(turns))
+        memory.decided(step, messages, reply, str(turns + 1))
+        step.end(None, reply.result)
+
+
+def is_same_function(function: Callable[..., Any], target: Target) -> bool:
+    return bool(inspect.unwrap(function) == inspect.unwrap(target.function))
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # the collector closes an abandoned coroutine in another context
+            variable.reset(token)

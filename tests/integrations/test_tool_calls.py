@@ -182,7 +182,9 @@ def test_editing_the_state_after_an_approval_spends_nothing_and_repeats_nothing(
 
 
 @both_ways
-@pytest.mark.parametrize("decorate", [lambda f: f, audit.tool, audit.gate(policy=allow, name="ask", watch="1d")])
+@pytest.mark.parametrize(
+    "decorate", [lambda f: f, audit.tool, audit.gate(policy=allow, name="ask", watch="1d", clean_errors=GraphInterrupt)]
+)
 def test_a_tools_own_interrupt_is_a_pause(host, invoke, decorate):
     """Field fault 9."""
     done = []

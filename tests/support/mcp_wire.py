@@ -9,8 +9,8 @@ import threading
 from pathlib import Path
 
 import support
-from auditable_sdk.integrations.mcp_proxy import config
-from auditable_sdk.integrations.mcp_proxy.relay import Relay
+from auditable_sdk.integrations.mcp.proxy import config
+from auditable_sdk.integrations.mcp.proxy.relay import Relay
 
 SERVER = [sys.executable, "-S", str(support.ROOT / "tests" / "support" / "plain_server.py")]
 PROXY = [sys.executable, "-m", "auditable_sdk", "mcp", "proxy"]

@@ -5,17 +5,23 @@ model sends none. The executor's hooks see any model, but not an answer that is 
 Whichever comes first opens a decision, and it is recorded before any tool that it asks for begins.
 """
 
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from crewai.agents.parser import AgentAction, OutputParserError, parse
 from crewai.types.usage_metrics import UsageMetrics
+from crewai.utilities.agent_utils import extract_tool_call_info
 from crewai.utilities.string_utils import sanitize_tool_name
+from pydantic import BaseModel
 
 from ..._tracing.hosted import Hosted
 from ..._tracing.resources import storable
 from ..._tracing.span import NOTHING
+from .._host import Reply
 from .places import Place, role_of
-from .replies import basis_of, plain_messages, plain_reply
 
 
 class AgentRun(Place):
@@ -83,10 +89,10 @@ class Decision:
 
     def answered(self, answer: Any, usage: dict[str, Any] | None = None) -> None:
         if not self.step.ended:
-            reply = plain_reply(answer, UsageMetrics.from_provider_dict(usage) or self._counted())
-            self._called = [sanitize_tool_name(call["name"]) for call in reply["tool_calls"]]
-            self.step.basis = basis_of(reply)
-            self.step.end(None, reply)
+            reply = reply_of(answer, UsageMetrics.from_provider_dict(usage) or self._counted())
+            self._called = [sanitize_tool_name(call["name"]) for call in reply.tool_calls]
+            self.step.basis = reply.basis
+            self.step.end(None, reply.result)
             if self.turn_of:
                 self.turn_of.has_answered(self.step)
 
@@ -118,3 +124,50 @@ asking: ContextVar[Decision | None] = ContextVar("auditable_crewai_decision", de
 def _used(llm: Any) -> UsageMetrics | None:
     summary = getattr(llm, "get_token_usage_summary", None)
     return summary() if summary else None
+
+
+def plain_messages(messages: str | Sequence[Mapping[str, Any]] | None) -> list[dict[str, Any]]:
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    plain = []
+    for message in messages or ():
+        plain.append({"role": message.get("role"), "content": message.get("content") or ""})
+        if calls := _native_calls(message.get("tool_calls")):
+            plain[-1]["tool_calls"] = calls
+        if call_id := message.get("tool_call_id"):
+            plain[-1]["tool_call_id"] = call_id
+    return plain
+
+
+def reply_of(answer: Any, usage: UsageMetrics | None) -> Reply:
+    if calls := _native_calls(answer):
+        content = ""
+    elif isinstance(answer, str):
+        content, calls = answer, _written_calls(answer)
+    else:
+        content = answer.model_dump_json() if isinstance(answer, BaseModel) else json.dumps(answer, default=str)
+    tokens = (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) if usage else (None, None, None)
+    return Reply(content, calls, tokens)
+
+
+def _native_calls(answer: Any) -> list[dict[str, Any]]:
+    calls = []
+    for item in answer if isinstance(answer, list) else ():
+        if isinstance(item, dict) and (gemini := item.get("function_call")):
+            item = {"id": gemini.get("id"), "name": gemini.get("name"), "input": gemini.get("args")}
+        if (info := extract_tool_call_info(item)) and info[1]:
+            calls.append({"id": info[0], "name": info[1], "args": _parsed(info[2])})
+    return calls
+
+
+def _written_calls(text: str) -> list[dict[str, Any]]:
+    with contextlib.suppress(OutputParserError):
+        if isinstance(action := parse(text), AgentAction):
+            return [{"id": None, "name": action.tool, "args": _parsed(action.tool_input)}]
+    return []
+
+
+def _parsed(arguments: Any) -> Any:
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        return json.loads(arguments)
+    return arguments

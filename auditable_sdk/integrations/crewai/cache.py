@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
+from auditable_ledger.directory import Directory
 from auditable_ledger.errors import LedgerError
+from auditable_ledger.queries import reads as queries
 from auditable_ledger.tlog.record import Detail, Grade, Touch, Value, decode_detail
 
+from ..._config import settings
 from ..._context import RUN_SCOPE
 from ..._tracing.hosted import Hosted
-from .._host import current_rows, recorded_inside
-from .identity import Beside
-
-_NEWER = "SELECT 1 FROM touches WHERE run_id = ? AND resource = ? AND grade = ? AND at > ? AND scope = ? LIMIT 1"
+from .places import Beside
 
 
 class Read(NamedTuple):
@@ -40,7 +40,8 @@ class Origin(NamedTuple):
         """A gate's snapshot is its run's newest read, so the model must not be shown an older one after it."""
         try:
             return any(
-                current_rows(_NEWER, (run, read.resource, read.grade, read.at, RUN_SCOPE)) for read in self.reads
+                queries.has_newer(_up_to_date(), run, read.resource, read.grade, read.at, RUN_SCOPE)
+                for read in self.reads
             )
         except LedgerError:
             return True
@@ -53,6 +54,12 @@ class Origin(NamedTuple):
             state = step.capture(self.value) if read.is_the_result else read.state
             touch = Touch(step.id, read.resource, "read", read.grade, read.at, outer.scope)
             step.note(Detail([touch]), state)
+
+
+def _up_to_date() -> Directory:
+    client = settings.client()
+    client.flush()
+    return client.directory
 
 
 _origins: Beside[dict[tuple[str, str], Origin]] = Beside()
@@ -78,7 +85,7 @@ class Slot:
 
     def admit(self, step: Hosted, value: Any, *, is_source: bool) -> bool:
         """Whether the result of this finished step may be served again."""
-        rows = recorded_inside(step)
+        rows = queries.inside(_up_to_date(), step.outer.run, step.id, step.started_at, RUN_SCOPE)
         if not rows or any(row["action_id"] for row in rows):
             return False
         reads = []

@@ -17,10 +17,9 @@ from crewai.utilities.crew.crew_context import get_crew_context
 from ..._tracing.hosted import finders
 from . import crews
 from .agents import AgentRun, Decision, asking
-from .calls import ToolCall
+from .crews import Kickoff, TaskRun, hand_over
 from .places import Place, around, find_step, here, observing, role_of
-from .tasks import Kickoff, TaskRun, hand_over
-from .tools import function_behind, guard_tools
+from .tools import ToolCall, function_behind, guard_tools
 
 _installing = threading.Lock()
 

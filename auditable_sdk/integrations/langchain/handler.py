@@ -18,10 +18,9 @@ from ..._tracing.entries import note_graph
 from ..._tracing.hosted import Hosted, locate
 from ..._tracing.resources import Declare, Template, declarations, storable
 from ..._tracing.span import NOTHING, steering_status
-from .conversation import Conversation, conversation
-from .identities import tool_call
-from .messages import Reply, history_in, plain_document, plain_message, plain_value, times_answered
-from .open_runs import OpenRun, is_the_tool, open_runs, recorded_graph, tool_request
+from .._host import Conversation, conversation
+from .messages import history_in, message_in, plain_document, plain_message, plain_value, reply_of, times_answered
+from .runs import OpenRun, is_the_tool, open_runs, recorded_graph, tool_call, tool_request
 
 _SILENT_IF_CANCELLED = "tool_call", "retrieval"  # LangChain reports no end for these
 _DOCUMENT = Template("document/{id}", None, "AuditHandler")
@@ -99,13 +98,12 @@ class AuditHandler(BaseCallbackHandler):
         if run_id in open_runs:
             return
         run = _open("decision", _name(serialized, about), run_id, about)
-        run.shown, settings = list(messages[0]), about.get("invocation_params") or {}
+        run.shown, settings = [plain_message(message) for message in messages[0]], about.get("invocation_params") or {}
         model = (about.get("metadata") or {}).get("ls_model_name")
         model = model or settings.get("model") or settings.get("model_name")
         run.host.model = storable(str(model)) if model else None
-        run.host.given({"messages": [plain_message(message) for message in run.shown]})
-        for step_id in _conversation(run).behind(run.shown):
-            run.host.depends_on(step_id)
+        previous = _last_reply(messages[0])
+        _conversation(run).shown(run.host, run.shown, previous.id if previous else None)
 
     def on_llm_start(
         self, serialized: dict[str, Any] | None, prompts: list[str], *, run_id: UUID, **about: Any
@@ -114,9 +112,10 @@ class AuditHandler(BaseCallbackHandler):
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **about: Any) -> None:
         if run := open_runs.get(run_id):
-            host, reply = run.host, Reply(response)
-            host.model, host.basis = storable(reply.model or host.model or host.name), reply.basis
-            _conversation(run).decided(host.as_decision(), run.shown, reply)
+            host, message, output = run.host, message_in(response), response.llm_output or {}
+            reply, said = reply_of(message, output), output | message.response_metadata
+            host.model = storable(str(said.get("model_name") or said.get("model") or host.model or host.name))
+            _conversation(run).decided(host, run.shown, reply, message.id)
             _close(run_id, None, reply.result)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **about: Any) -> None:
@@ -154,6 +153,10 @@ def _name(serialized: Mapping[str, Any] | None, about: Mapping[str, Any]) -> str
     return str(about.get("name") or described.get("name") or (described.get("id") or ["runnable"])[-1])
 
 
+def _last_reply(messages: Sequence[Any]) -> AIMessage | None:
+    return next((message for message in reversed(messages) if isinstance(message, AIMessage)), None)
+
+
 def _conversation(run: OpenRun) -> Conversation:
     return conversation(run.host.outer.run)
 
@@ -179,7 +182,7 @@ def _open(kind: str, name: str, run_id: UUID, about: Mapping[str, Any], **option
     host = Hosted(kind, name, outer, run=thread and str(thread), agent=agent and str(agent), **options)
     run = open_runs[run_id] = OpenRun(host, parent=parent, unnamed=outer is None and not thread)
     if host.outer.secrets is None and not run.unnamed:
-        host.secrets.learned = host.secrets.up = _conversation(run).secrets
+        _conversation(run).share_secrets(host)
     if kind in _SILENT_IF_CANCELLED and not parent:
         _close_with_task(run, run_id)
     if parent:
@@ -237,7 +240,7 @@ def _identify(run: OpenRun, call_id: str, metadata: Mapping[str, Any]) -> None:
     # What this process remembers of the model's request is gone after a restart, so the state comes first.
     history = request.history if request else history_in(run.parent.inputs) if run.parent else None
     use = str(times_answered(history, call_id) if history else metadata.get("langgraph_step", turn))
-    asking = next((message for message in reversed(history or ()) if isinstance(message, AIMessage)), None)
+    asking = _last_reply(history or ())
     if request and asking and len(alike := [call for call in asking.tool_calls if call == request.call]) > 1:
         places = [index for index, call in enumerate(alike) if call is request.call]
         use += f" {places or metadata.get('langgraph_path')}"

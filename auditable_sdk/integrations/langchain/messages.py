@@ -8,6 +8,8 @@ from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.outputs import LLMResult
 
+from .._host import Reply
+
 _SCALARS = frozenset([str, int, float, bool, type(None)])
 _ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 
@@ -45,39 +47,20 @@ def plain_document(document: Document) -> dict[str, Any]:
     return {"id": str(name), "text": text, "source": document.metadata.get("source")}
 
 
-class Reply:
-    """What a model answered."""
+def message_in(response: LLMResult) -> AIMessage:
+    first = response.generations[0][0] if response.generations and response.generations[0] else None
+    message = getattr(first, "message", None)
+    return message if isinstance(message, AIMessage) else AIMessage(first.text if first else "")
 
-    def __init__(self, response: LLMResult) -> None:
-        first = response.generations[0][0] if response.generations and response.generations[0] else None
-        message = getattr(first, "message", None)
-        self.message = message if isinstance(message, AIMessage) else AIMessage(first.text if first else "")
-        self.tool_calls = _tool_calls(self.message)
-        self._output = response.llm_output or {}
 
-    @property
-    def model(self) -> str | None:
-        about = self._output | self.message.response_metadata
-        return str(name) if (name := about.get("model_name") or about.get("model")) else None
-
-    @property
-    def basis(self) -> str | None:
-        """What the model gave as its grounds: its reasoning and its text, or failing those, what it chose to call."""
-        blocks: list[Any] = self.message.content_blocks
-        said = [block.get("reasoning") for block in blocks if block["type"] == "reasoning"] + [str(self.message.text)]
-        called = ", ".join(call["name"] for call in self.tool_calls)
-        return "\n".join(filter(None, said)) or (f"calls {called}" if called else None)
-
-    @property
-    def result(self) -> dict[str, Any]:
-        older = self._output.get("token_usage") or {}
-        counts: Mapping[str, Any] = self.message.usage_metadata or {
-            "input_tokens": older.get("prompt_tokens"),
-            "output_tokens": older.get("completion_tokens"),
-            "total_tokens": older.get("total_tokens"),
-        }
-        usage = {name: counts.get(name) for name in ("input_tokens", "output_tokens", "total_tokens")}
-        return {"content": str(self.message.text), "tool_calls": self.tool_calls, "usage": usage}
+def reply_of(message: AIMessage, output: Mapping[str, Any]) -> Reply:
+    """A model that is no chat model has its token counts in `output`."""
+    counts: Mapping[str, Any] = message.usage_metadata or output.get("token_usage") or {}
+    names = ("input", "output", "total") if message.usage_metadata else ("prompt", "completion", "total")
+    tokens = [counts.get(f"{name}_tokens") for name in names]
+    blocks: list[Any] = message.content_blocks
+    thoughts = [block.get("reasoning") for block in blocks if block["type"] == "reasoning"]
+    return Reply(str(message.text), _tool_calls(message), tokens, "\n".join(filter(None, thoughts)))
 
 
 def history_in(state: Any, key: str = "messages") -> list[Any] | None:

@@ -9,9 +9,9 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from auditable_ledger import clock
 
 from ..._tracing.resources import Declare
-from .answering import Answer, recording
 from .handler import AuditHandler
-from .open_runs import thread_id
+from .runs import thread_id
+from .tool_node import Answer, recording
 
 
 class _State(AgentState[Any]):

@@ -1,26 +1,133 @@
-"""A `ToolNode` that records its calls and answers refusals."""
+"""Carry out a model's tool calls, and answer a refusal as a tool error, or a hold as a LangGraph interrupt."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from hashlib import sha256
 from typing import Any
 
+from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
-from langgraph.errors import GraphBubbleUp
+from langgraph.constants import CONFIG_KEY_CHECKPOINTER
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
+from langgraph.types import Interrupt
 
 from auditable_ledger import clock
 
-from ..._gate.errors import ReviewRequired
-from ..._tracing.resources import Declare
-from .answering import Answer, gathered_holds, recording, setting
-from .handler import AuditHandler
-from .holds import pause_for
+from ..._context import Frame, current
+from ..._tracing.entries import RunEntry, note_graph
+from ..._tracing.hosted import innermost
+from ..._tracing.resources import Declare, storable
+from ..._tracing.span import steering_status
+from .._host import Outcome, outcome_of, setting
+from .handler import AuditHandler, attached, to_attach
+from .messages import history_in
+from .runs import ToolRequest, thread_id, tool_request
 
+# Where a tool node gathers its held calls, to pause only once their siblings have finished.
+gathered_holds: ContextVar[list[Outcome] | None] = ContextVar("auditable_holds", default=None)
 # What the node's calls raised and it does not handle. Once it has a wrapper, a ToolNode would handle those too.
 _unhandled: ContextVar[list[Exception]] = ContextVar("auditable_unhandled")
+
+
+def checkpointer_of(config: RunnableConfig | None) -> object:
+    return ((config or {}).get("configurable") or {}).get(CONFIG_KEY_CHECKPOINTER) or None
+
+
+def pause_for(holds: Iterable[Outcome]) -> GraphInterrupt:
+    """It is raised directly and not through `interrupt()`, whose answers are matched by position.
+
+    A held call takes no answer, so it cannot be given another's, nor shift the answers to the graph's own questions.
+    """
+    reasons = {str(hold.answer.action_id): hold.answer.reason for hold in holds if hold.answer}
+    return GraphInterrupt(
+        [Interrupt({"action_id": id, "reason": reason}, _interrupt_id(id)) for id, reason in sorted(reasons.items())]
+    )
+
+
+def is_hold(interrupt: Interrupt) -> bool:
+    return isinstance(interrupt.value, dict) and interrupt.id == _interrupt_id(str(interrupt.value.get("action_id")))
+
+
+def _interrupt_id(action_id: str) -> str:
+    return sha256(action_id.encode()).hexdigest()[:32]  # the shape that LangGraph takes for an id in a resume map
+
+
+@contextlib.contextmanager
+def recording(handler: AuditHandler, run: str | None, *, is_last: bool = True) -> Iterator[None]:
+    """Attach the handler to all that runs in the block. With no run around it, that is the thread's, or else `run`.
+
+    Unless the block `is_last`, the run counts as paused until the next: no hook is told that its graph stops.
+    """
+    frame, host, entry, error = current.get(), innermost(), None, None
+    if frame is None and host is None and (name := thread_id() or run):
+        frame = Frame(storable(name))
+        entry = RunEntry(frame.run, None)
+    try:
+        with setting(attached, to_attach(handler)), setting(current, frame):
+            yield
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        if frame and not host:
+            note_graph(frame.run, paused=steering_status(error) == "paused" if error else not is_last)
+        if entry:
+            entry.end(error, [])
+
+
+class Answer:
+    def __init__(self, request: ToolCallRequest, messages_key: str = "messages") -> None:
+        self._request = request
+        self._can_pause = bool(checkpointer_of(getattr(request.runtime, "config", None)))
+        self._seen = ToolRequest(request.tool_call, history_in(request.state, messages_key), self._can_pause)
+        self._holds = gathered_holds.get()
+
+    def given_by(self, execute: Callable[[ToolCallRequest], Any]) -> Any:
+        try:
+            with setting(tool_request, self._seen), setting(gathered_holds, None):
+                result = execute(self._request)
+        except Exception as error:
+            if (outcome := outcome_of(self._seen.step, error)).was_turned_away:
+                return self._turned_away(outcome)
+            raise
+        return self._checked(result)
+
+    async def awaited_from(self, execute: Callable[[ToolCallRequest], Awaitable[Any]]) -> Any:
+        try:
+            with setting(tool_request, self._seen), setting(gathered_holds, None):
+                result = await execute(self._request)
+        except Exception as error:
+            if (outcome := outcome_of(self._seen.step, error)).was_turned_away:
+                return self._turned_away(outcome)
+            raise
+        return self._checked(result)
+
+    def _checked(self, result: Any) -> Any:
+        """`handle_tool_errors`, or other middleware, may have made a message of the error before it reached us."""
+        if not (isinstance(result, ToolMessage) and result.status == "error"):
+            return result
+        outcome = outcome_of(self._seen.step, self._seen.error or result.text)
+        if outcome.was_turned_away:
+            return self._turned_away(outcome)
+        # Such a message asks the model to try again.
+        return result.model_copy(update={"content": outcome.text}) if outcome.doubt else result
+
+    def _turned_away(self, outcome: Outcome) -> ToolMessage:
+        if outcome.doubt and outcome.kind == "in_doubt":  # it came out through a gate that may have acted
+            raise outcome.doubt from outcome.answer
+        if outcome.kind == "held" and self._can_pause:
+            if self._holds is None:
+                raise pause_for([outcome]) from None
+            self._holds.append(outcome)
+        return self.message(outcome.text or "", "success" if outcome.kind == "already_done" else "error")
+
+    def message(self, text: str = "", status: str = "error") -> ToolMessage:
+        call = self._request.tool_call
+        return ToolMessage(text, name=call["name"], tool_call_id=call["id"], status=status)
 
 
 class AuditToolNode(ToolNode):
@@ -41,7 +148,7 @@ class AuditToolNode(ToolNode):
                 return theirs(request, lambda final: Answer(final, key).given_by(execute))
             answer = Answer(request, key)
             if not all(isinstance(error, GraphBubbleUp) for error in _unhandled.get()):
-                return answer.failure("")  # the node is about to raise, and would not have begun this call
+                return answer.message()  # the node is about to raise, and would not have begun this call
             try:
                 return answer.given_by(execute)
             except Exception as error:
@@ -71,7 +178,7 @@ class AuditToolNode(ToolNode):
     def _gathering(self) -> Iterator[None]:
         """Raising at once would abandon an async sibling, perhaps in the middle of a payment."""
         outer = gathered_holds.get()
-        holds: list[ReviewRequired] = [] if outer is None else outer
+        holds: list[Outcome] = [] if outer is None else outer
         errors: list[Exception] = []
         with (
             recording(self._audit_handler, clock.new_id()),
@@ -87,7 +194,7 @@ class AuditToolNode(ToolNode):
 
 def _put_off(answer: Answer, error: Exception) -> Any:
     _unhandled.get().append(error)
-    return answer.failure("")
+    return answer.message()
 
 
 def audited(node: ToolNode) -> AuditToolNode:

@@ -1,24 +1,31 @@
-"""Copies of a builder or a compiled graph whose nodes are recorded."""
+"""Copies of a builder or a compiled graph whose nodes are recorded.
+
+Each invocation of one is a step, which is in force only while the graph works.
+"""
 
 import functools
-from typing import Any, TypeVar, cast
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Self, TypeVar, cast
 
-from langchain_core.runnables import RunnableWithFallbacks
+from langchain_core.runnables import RunnableConfig, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
 from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
+from ..._tracing.hosted import Hosted, inside, locate
 from ..._tracing.resources import Declare, declarations
+from ..._tracing.span import NOTHING
 from ..langchain.handler import AuditHandler
+from ..langchain.messages import plain_value
+from ..langchain.runs import recorded_graph
 from ..langchain.tool_node import audited
-from .execution import Place
-from .invocation import Channels
-from .nodes import RecordedNode, functions_of
-from .running import RecordingGraph
+from .invocation import Channels, Invocation, Turn
+from .nodes import Execution, Place, RecordedNode, functions_of
 from .watching import lookups_of
 
 G = TypeVar("G")
+_END: Any = object()
 
 
 def instrument(graph: G, declare: Declare | None = None) -> G:
@@ -98,3 +105,153 @@ class _Builder:
 
     def compile(self, *args: Any, **kwargs: Any) -> Any:
         return _instrumented(super().compile(*args, **kwargs), self._declare)  # type: ignore[misc]
+
+
+class RecordingGraph:
+    """A mixin for a compiled graph. Every way of running one goes through these four methods."""
+
+    _declare: Declare
+    _channels: Channels
+
+    def copy(self, update: dict[str, Any] | None = None) -> Any:
+        twin = super().copy(update)  # type: ignore[misc]
+        twin._declare, twin._channels = self._declare, self._channels
+        return twin
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        graph: Any = super()
+        if _has_breakpoints(self, kwargs):
+            return graph.invoke(input, config, **kwargs)
+        turn = self._turn(input, config)
+        with _Running(self, turn) as running, running.stepping:
+            running.invocation.awaits_stream = True
+            return running.returned(graph.invoke(turn.input, turn.config, **kwargs))
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        graph: Any = super()
+        if _has_breakpoints(self, kwargs):
+            return await graph.ainvoke(input, config, **kwargs)
+        turn = await self._aturn(input, config)
+        with _Running(self, turn) as running, running.stepping:
+            running.invocation.awaits_stream = True
+            return running.returned(await graph.ainvoke(turn.input, turn.config, **kwargs))
+
+    def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        graph: Any = super()
+        return graph.stream(input, config, **kwargs) if _is_for_invoke() else self._stream(input, config, kwargs)
+
+    def astream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        graph: Any = super()
+        return graph.astream(input, config, **kwargs) if _is_for_invoke() else self._astream(input, config, kwargs)
+
+    def _stream(self, input: Any, config: RunnableConfig | None, kwargs: dict[str, Any]) -> Iterator[Any]:
+        graph: Any = super()
+        turn = self._turn(input, config)
+        with _Running(self, turn) as running:
+            chunks = graph.stream(turn.input, turn.config, **kwargs)
+            try:
+                while True:
+                    with running.stepping:
+                        chunk = next(chunks, _END)
+                    if chunk is _END:
+                        return
+                    yield running.seen(chunk)
+            finally:
+                with running.stepping:
+                    chunks.close()
+
+    async def _astream(self, input: Any, config: RunnableConfig | None, kwargs: dict[str, Any]) -> AsyncIterator[Any]:
+        graph: Any = super()
+        turn = await self._aturn(input, config)
+        with _Running(self, turn) as running:
+            chunks = graph.astream(turn.input, turn.config, **kwargs)
+            try:
+                while True:
+                    with running.stepping:
+                        chunk = await anext(chunks, _END)
+                    if chunk is _END:
+                        return
+                    yield running.seen(chunk)
+            finally:
+                with running.stepping:
+                    await chunks.aclose()
+
+    def _turn(self: Any, input: Any, config: RunnableConfig | None) -> Turn:
+        turn = Turn(self, input, config)
+        checkpoint = turn.checkpoint_to_read()
+        while checkpoint:
+            checkpoint = turn.resume_from(self.get_state(checkpoint))
+        return turn
+
+    async def _aturn(self: Any, input: Any, config: RunnableConfig | None) -> Turn:
+        turn = Turn(self, input, config)
+        checkpoint = turn.checkpoint_to_read()
+        while checkpoint:
+            checkpoint = turn.resume_from(await self.aget_state(checkpoint))
+        return turn
+
+
+def _is_for_invoke() -> bool:
+    """LangGraph's `invoke` reads the graph's stream, which is then no second invocation."""
+    invocation = recorded_graph.get()
+    if isinstance(invocation, Invocation) and invocation.awaits_stream:
+        invocation.awaits_stream = False
+        return True
+    return False
+
+
+def _has_breakpoints(graph: Any, options: dict[str, Any]) -> bool:
+    """Only the stream shows that one was reached."""
+    given = options.get("interrupt_before") or options.get("interrupt_after")
+    return bool(given or graph.interrupt_before_nodes or graph.interrupt_after_nodes)
+
+
+class _Stepping:
+    """Left between chunks, so that nothing leaks to the consumer of a stream."""
+
+    def __init__(self, invocation: Invocation) -> None:
+        self._invocation = invocation
+
+    def __enter__(self) -> None:
+        self._tokens = recorded_graph.set(self._invocation), inside.set(self._invocation.host)
+
+    def __exit__(self, *_: object) -> None:
+        if recorded_graph.get() is self._invocation:  # the collector closes an abandoned task in another context
+            recorded_graph.reset(self._tokens[0])
+            inside.reset(self._tokens[1])
+
+
+class _Running:
+    _result = NOTHING
+
+    def __init__(self, graph: Any, turn: Turn) -> None:
+        input, nodes, around = turn.input, frozenset(graph.nodes), inside.get()
+        if isinstance(around, Execution) and around.place.is_subgraph and around.inner is None:
+            self.invocation = Invocation(around, nodes, graph._channels, turn, (around.graph, around.began))
+            around.inner, self._step = self.invocation, None
+        else:
+            thread = None if turn.thread is None else str(turn.thread)
+            self._step = Hosted("graph", graph.name or "graph", locate(), run=thread)
+            is_named = type(input) is dict and all(type(key) is str for key in input)
+            self._step.given(plain_value(input if is_named else {"input": input}))
+            self.invocation = Invocation(self._step, nodes, graph._channels, turn, None)
+        self.stepping = _Stepping(self.invocation)
+
+    def seen(self, chunk: Any) -> Any:
+        data = chunk[-1] if type(chunk) is tuple and chunk else chunk
+        if type(data) is dict and "__interrupt__" in data:
+            self.invocation.paused = True
+        return chunk
+
+    def returned(self, output: Any) -> Any:
+        self._result = self.seen(output)
+        return output
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
+        if self._step and self.invocation.paused and not isinstance(error, Exception):
+            self._step.end(status="paused")
+        elif self._step:
+            self._step.end(error, plain_value(self._result))

@@ -1,51 +1,17 @@
-"""Record an MCP server's or client's tool calls and resource reads, on SDK 1.x and 2.x."""
+"""MCP: `sdk` instruments servers and clients, `proxy` stands before any stdio server, and `serve` is our own server."""
 
-from importlib import import_module
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from ... import extras
-from ..._tracing.resources import Declare, declarations
-
-with extras.needs("mcp"):
-    import mcp
-    from mcp.server.lowlevel import Server
-
-from ..mcp_steps import Peer
-from . import client, server_v1, server_v2
+if TYPE_CHECKING:
+    from .sdk import instrument
 
 __all__ = ["instrument"]
 
-T = TypeVar("T")
 
-_SERVERS: tuple[type[Any], ...] = Server, getattr(import_module("mcp.server"), "MCPServer", Server)
-_CLIENTS: tuple[type[Any], ...] = mcp.ClientSession, getattr(mcp, "Client", mcp.ClientSession)
+def __getattr__(name: str) -> Any:
+    """The proxy needs no MCP SDK, so `instrument` is imported when it is asked for."""
+    if name != "instrument":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .sdk import instrument
 
-
-def instrument(server_or_client: T, declare: Declare | None = None) -> T:
-    """Record what passes through a server, high-level or low-level, a `ClientSession` or a `Client`. Returns it.
-
-    On a server, a gate's refusal becomes a tool error that carries its reason.
-
-    declare: reads and writes by tool name, as in `{"lookup": {"reads": ["order/{id}"]}}`.
-        Instrumenting again only adds to these.
-    """
-    given, declared = server_or_client, declarations(declare)
-    # A 1.x FastMCP has no hook, nor a public way to its low-level server.
-    target: Any = getattr(given, "_mcp_server", given)
-    is_the_sdks = any(cls.__module__.startswith("mcp.") for cls in type(given).__mro__)
-    if not (is_the_sdks and isinstance(target, _SERVERS + _CLIENTS)):
-        raise TypeError(
-            f"instrument takes an MCP server, a ClientSession or a Client, not {type(given).__name__!r}. "
-            "For a server that is not built on the `mcp` package, use `auditable mcp proxy`."
-        )
-    if known := vars(target).get(client.MARK):
-        known.declared.update(declared)
-        return given
-    peer = vars(target)[client.MARK] = Peer(declared, target.name if isinstance(target, _SERVERS) else None)
-    if isinstance(target, _CLIENTS):
-        client.attach(target, peer)
-    elif hasattr(target, "middleware"):
-        server_v2.attach(target, not isinstance(target, Server), peer)
-    else:
-        server_v1.attach(target, None if target is given else given, peer)
-    return given
+    return instrument

@@ -16,7 +16,7 @@ from langchain_core.tools import BaseTool, InjectedToolCallId, ToolException, to
 
 import auditable_sdk as audit
 from auditable_sdk.integrations.langchain import AuditHandler
-from auditable_sdk.integrations.langchain.open_runs import open_runs
+from auditable_sdk.integrations.langchain.runs import open_runs
 from support import all_bytes, allow, column, deny, echo, statuses, verified
 from support.chats import both_ways, call, links, model, runs, step, touched, tree
 

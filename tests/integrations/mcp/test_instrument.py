@@ -410,7 +410,7 @@ def test_mistakes_are_named():
 
 
 def test_a_missing_extra_names_the_install_command():
-    process = support.start("sys.modules['mcp'] = None; import auditable_sdk.integrations.mcp")
+    process = support.start("sys.modules['mcp'] = None; from auditable_sdk.integrations.mcp import instrument")
     assert "pip install 'auditable-sdk[mcp]'" in process.communicate()[1]
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from auditable_sdk.integrations.mcp_proxy import config, connect
+from auditable_sdk.integrations.mcp.proxy import config
+from auditable_sdk.integrations.mcp_proxy import connect
 from support.mcp_wire import BANK, COVERS, SERVER, WATCHED, configured
 
 GATE = 'name = "x"\n[tools.pay.gate]\n'

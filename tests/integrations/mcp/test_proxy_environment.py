@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import auditable_sdk as audit
+from auditable_sdk.integrations.mcp.proxy.upstream import without_secrets
 from auditable_sdk.integrations.mcp_proxy import connect
-from auditable_sdk.integrations.mcp_proxy.environment import without_secrets
 from support.mcp_wire import COVERS, PROXY, SERVER, WATCHED, configured, proxied
 
 DUMP = "import json, os; json.dump(dict(os.environ), open('env.json', 'w'))"

@@ -9,7 +9,8 @@ import pytest
 
 import auditable_sdk as audit
 import support
-from auditable_sdk.integrations.mcp_proxy import connect, gated
+from auditable_sdk.integrations.mcp.proxy import calls
+from auditable_sdk.integrations.mcp_proxy import connect
 from support import column, open_reviews, statuses, wait_until
 from support.mcp_wire import (
     BANK,
@@ -87,7 +88,7 @@ def test_a_tool_error_is_doubt_unless_the_config_calls_it_clean(ledger):
 
 @pytest.mark.parametrize("how", ["late", "silent"])
 def test_a_call_that_the_client_gave_up_is_not_paid_again(ledger, monkeypatch, how):
-    monkeypatch.setattr(gated, "_GRACE", 30 if how == "late" else 0)
+    monkeypatch.setattr(calls, "_GRACE", 30 if how == "late" else 0)
     with proxied(COVERS + RECONCILED * (how == "silent")) as wire:
         id = wire.start_paying(how=how)
         wait_until(lambda: bank()["paid"])

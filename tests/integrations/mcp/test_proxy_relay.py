@@ -10,7 +10,7 @@ import pytest
 
 import auditable_sdk as audit
 import support
-from auditable_sdk.integrations.mcp_proxy import relay
+from auditable_sdk.integrations.mcp.proxy import relay
 from support import column, statuses, wait_until
 from support.mcp_wire import BANK, COVERS, PROXY, SERVER, bank, configured, launched, proxied, received, text
 

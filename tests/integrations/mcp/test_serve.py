@@ -21,8 +21,7 @@ from starlette.datastructures import Headers
 import auditable_sdk as audit
 import support
 from auditable_sdk.cli import main
-from auditable_sdk.integrations.mcp_server.server import Toolbox, build
-from auditable_sdk.integrations.mcp_server.web import Guard
+from auditable_sdk.integrations.mcp.serve.server import Guard, Toolbox, build
 from support import EXAMPLES, column, database, echo, finish, spawn, stop_ledger, verified
 from support.nine_cases import cases, comparable
 
