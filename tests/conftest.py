@@ -3,6 +3,7 @@ import gc
 import os
 import runpy
 import signal
+import sys
 import tempfile
 import types
 from decimal import Decimal
@@ -85,6 +86,16 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # the frameworks are loaded by now, and every full collection would walk all their objects
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_late_imports():
+    """The same for a framework that a test imports."""
+    before = len(sys.modules)
+    yield
+    if len(sys.modules) > before + 100:
+        gc.collect()
+        gc.freeze()
 
 
 def end_survivors():

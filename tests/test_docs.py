@@ -20,9 +20,9 @@ from markdown_it import MarkdownIt
 import auditable_sdk as audit
 from auditable_sdk.auditors import rag
 from auditable_sdk.cli import main
-from auditable_sdk.integrations.mcp_proxy import config as proxy_config
+from auditable_sdk.integrations.mcp.proxy import config as proxy_config
 from auditable_sdk.report.export import settings as export_settings
-from support import EXAMPLES, ROOT, program, python, spawn
+from support import EXAMPLES, ROOT, cli, program, python, spawn
 
 DOCS = ROOT / "docs"
 PAGES = sorted([ROOT / "README.md", *DOCS.glob("*.md")])
@@ -67,6 +67,18 @@ def shell(script):
     return run("sh", "-ec", script, env=os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"})
 
 
+def run_commands(block):
+    """A line that needs nothing of a shell is run the quicker way."""
+    lines = block.splitlines()
+    if not all(line.startswith("auditable ") for line in lines):
+        lines = [block]
+    for line in lines:
+        if re.search(r"[\n<>|&;$`*?~]", line):
+            shell(line)
+        else:
+            cli(*shlex.split(line, comments=True)[1:])
+
+
 def run(*command, **options):
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, timeout=200, **options)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -95,7 +107,7 @@ def test_a_pages_examples_run(sidecar, tmp_path, monkeypatch, page):
             assert blocks(page, "text") in ([], [printed])
     for block in blocks(page, "sh"):
         if block.startswith("auditable "):
-            shell(block)
+            run_commands(block)
     for statement in blocks(page, "sql"):
         assert audit.query(statement), statement
 

@@ -45,6 +45,12 @@ def shared(name):
     return SHARED / name
 
 
+def optional(module):
+    import pytest
+
+    return pytest.importorskip(module, reason=f"{module} is not in the dev extra: it brings some thirty packages")
+
+
 def program(name):
     return shutil.which(name) or missing(name)
 

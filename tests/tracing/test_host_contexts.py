@@ -7,7 +7,7 @@ import json
 import pytest
 
 import auditable_sdk as audit
-from support import allow, column, needs_approval
+from support import allow, column, needs_approval, optional
 
 pytestmark = pytest.mark.usefixtures("ledger")
 
@@ -29,22 +29,22 @@ def openai_agents_tool():
 
 
 def adk_invocation():
-    agents, sessions = map(pytest.importorskip, ["google.adk.agents", "google.adk.sessions"])
+    agents, sessions = map(optional, ["google.adk.agents", "google.adk.sessions"])
     session, service = sessions.Session(id="s", app_name="a", user_id="u"), sessions.InMemorySessionService()
     agent = agents.Agent(name="a")
     return agents.InvocationContext(session_service=service, invocation_id="i", agent=agent, session=session)
 
 
 def adk_tool():
-    return pytest.importorskip("google.adk.tools.tool_context").ToolContext(adk_invocation())
+    return optional("google.adk.tools.tool_context").ToolContext(adk_invocation())
 
 
 def adk_callback():
-    return pytest.importorskip("google.adk.agents.callback_context").CallbackContext(adk_invocation())
+    return optional("google.adk.agents.callback_context").CallbackContext(adk_invocation())
 
 
 def fastmcp():
-    module = pytest.importorskip("fastmcp")
+    module = optional("fastmcp")
     return module.Context(module.FastMCP())
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import auditable_sdk as audit
 import support
-from support import allow, statuses
+from support import allow, optional, statuses
 
 pytestmark = pytest.mark.usefixtures("ledger")
 
@@ -103,7 +103,7 @@ def pydantic_toolset():
 
 
 def standalone_fastmcp():
-    return pytest.importorskip("fastmcp").FastMCP().tool
+    return optional("fastmcp").FastMCP().tool
 
 
 def registry(keep):
