@@ -21,14 +21,13 @@ from auditable_ledger.names import fold
 from .._config import settings
 from .._context import secrets_here
 from .._values import kinds, redact
-from .._values.redact import REDACTED, Redactor
+from .._values.redact import REDACTED
 from .._values.unavailable import ValueUnavailable, required
 from .._values.walk import SECRET_OVERHANG, escaped
 
 MAX_NAME = 2048
 
 _MOST_PARTS = 1000
-_BARE = frozenset([str, int])
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6}")
 _FIELD = re.compile(r"(\w+)((?:\.\w+|\[[^\[\]]+\])*)")
 _ACCESS = re.compile(r"\.(\w+)|\[([^\[\]]+)\]")
@@ -47,7 +46,7 @@ class Field(NamedTuple):
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.parameter, *map(str, self.path)
+        return (self.parameter, *map(str, self.path)) if self.path else (self.parameter,)
 
     @classmethod
     def parse(cls, text: str, parameters: Collection[str] | None, where: str) -> "Field":
@@ -146,71 +145,45 @@ class Template:
             self.fields.append(Field.parse(field, parameters, where))
             self.literals.append("")
         self.shape = tuple(self.literals)
-        self._names = {name for field in self.fields for name in field.names}
         separators = [literal[0] if "/" not in literal else "" for literal in self.literals[1:-1]]
-        self._reserved = ["%/" + separator for separator in (*separators, "")][: len(self.fields)]
-        self._parts = list(zip(self.fields, self._reserved, self.literals[1:], strict=True))
-
-    def values(self, arguments: Mapping[str, Any]) -> list[Any]:
-        return [field.value(arguments) for field in self.fields]
-
-    def _joined(self, texts: list[str]) -> str:
-        name = self.literals[0]
-        for text, reserved, literal in zip(texts, self._reserved, self.literals[1:], strict=True):
-            for character in reserved:
-                if character in text:
-                    text = text.replace(character, "".join(f"%{byte:02X}" for byte in character.encode()))
-            name += text + literal
-        return name
-
-    def _as_given(self, arguments: Mapping[str, Any]) -> list[str] | None:
-        """The usual case: each value is a string or a number that needs no escaping. The name, then their texts."""
-        texts = [self.literals[0]]
-        for field, reserved, literal in self._parts:
-            text = None if field.path or type(arguments) is not dict else arguments.get(field.parameter)
-            if type(text) is int and text.bit_length() < 1000:
-                text = str(text)
-            elif type(text) is not str:
-                return None
-            for character in reserved:
-                if character in text:
-                    return None
-            texts[0] += text + literal
-            texts.append(text)
-        return texts
+        reserved = ["%/" + separator for separator in (*separators, "")]
+        self._parts = list(zip(self.fields, reserved, self.literals[1:], strict=False))
 
     def blank(self, arguments: Mapping[str, Any]) -> Field | None:
         """A placeholder whose value is missing, or has nothing to see in it."""
-        values = zip(self.fields, self.values(arguments), strict=True)
+        values = [(field, field.value(arguments)) for field in self.fields]
         return next((field for field, value in values if _is_missing(value) or not fold(field.spelled(value))), None)
 
     def identity(self, arguments: Mapping[str, Any]) -> str:
         """The true name with equal numbers spelled alike, so that a retry with 2083.2 finds the key of 2083.20."""
-        if texts := self._as_given(arguments):
-            return texts[0]
-        return self._joined(
-            [_unpadded(value, f.spelled(value)) for f, value in zip(self.fields, self.values(arguments), strict=True)]
-        )
+        name = self.literals[0]
+        for field, reserved, literal in self._parts:
+            value = field.value(arguments)
+            name += _encoded(_unpadded(value, field.spelled(value)), reserved) + literal
+        return name
 
     def fill(self, arguments: Mapping[str, Any], known: list[str] | None = None) -> tuple[str, str]:
         """The true name, and the name to store: the same, unless it holds a secret or is very long."""
         redactor, known = redact.active, secrets_here() if known is None else known
-        ordinary = not known and redactor.plain_keys.issuperset(self._names)
-        if ordinary and (given := self._as_given(arguments)) and _is_storable(given, redactor):
-            return given[0], given[0]
-        values = self.values(arguments)
-        texts = [field.spelled(value) for field, value in zip(self.fields, values, strict=True)]
-        name = self._joined(texts)
-        if ordinary and _BARE.issuperset(map(type, values)) and _is_storable([name, *texts], redactor):
-            return name, name
-        for index, (field, value) in enumerate(zip(self.fields, values, strict=True)):
-            boxed = type(value) is not str and kinds.is_secret_box(type(value))
-            named = not redactor.plain_keys.issuperset(field.names) and any(map(redactor.is_secret_name, field.names))
-            if boxed or named:
-                texts[index] = pseudonym(texts[index])
-            elif known or texts[index] not in name:  # escaping could hide a secret's shape
-                texts[index] = redactor.scrub(texts[index], known, pseudonym)
-        return name, storable(self._joined(texts))
+        name = stored = self.literals[0]
+        for field, reserved, literal in self._parts:
+            value = field.value(arguments)
+            text = field.spelled(value)
+            part = shown = _encoded(text, reserved)
+            is_boxed = type(value) is not str and kinds.is_secret_box(type(value))
+            if is_boxed or any(map(redactor.hides, field.names, itertools.repeat(text))):
+                shown = _encoded(pseudonym(text), reserved)
+            elif known or part != text:  # encoding could hide a secret's shape
+                shown = _encoded(redactor.scrub(text, known, pseudonym), reserved)
+            name, stored = name + part + literal, stored + shown + literal
+        return name, storable(stored)
+
+
+def _encoded(text: str, reserved: str) -> str:
+    for character in reserved:
+        if character in text:
+            text = text.replace(character, "".join(f"%{byte:02X}" for byte in character.encode()))
+    return text
 
 
 def _is_missing(value: Any) -> bool:
@@ -221,11 +194,6 @@ def _is_missing(value: Any) -> bool:
         return True
     except ValueError:  # an array
         return False
-
-
-def _is_storable(texts: list[str], redactor: Redactor) -> bool:
-    """`texts` is a name, then the values in it."""
-    return len(texts[0]) <= MAX_NAME and texts[0].isascii() and not redactor.suspects(texts)
 
 
 def storable(name: str, known: Collection[str] = ()) -> str:

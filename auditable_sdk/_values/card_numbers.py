@@ -19,13 +19,13 @@ _ISSUED = re.compile(
     """,
     re.VERBOSE,
 )
-_STRETCH = re.compile(r"[0-9][0-9 -]{13,}+")  # far quicker to find
+_STRETCH = re.compile(r"[0-9][0-9 .-]{13,}+")  # far quicker to find
 _CANDIDATE = re.compile(
     r"""\b[A-Z]{2}\d\d(?:[ ][A-Z0-9]{4}){3,7}  # an IBAN, whose groups are passed over
     | (?<![A-Za-z0-9])(?<!\d[.-])(?<![0-9a-fA-F]{4}-)
       ( (?<!_)[2-6]\d{13,18}
-      | (?:[3-6]\d{3}|2[2-7]\d\d) (?P<gap>[ -]) \d{4} (?P=gap) \d{4} (?P=gap) \d{4} (?:(?P=gap)\d{3}(?!\d))?
-      | 3\d{3} (?P<wide>[ -]) \d{6} (?P=wide) \d{4,5} )
+      | (?:[3-6]\d{3}|2[2-7]\d\d) (?P<gap>[ .-]) \d{4} (?P=gap) \d{4} (?P=gap) \d{4} (?:(?P=gap)\d{3}(?!\d))?
+      | 3\d{3} (?P<wide>[ .-]) \d{6} (?P=wide) \d{4,5} )
       (?!\w|-[0-9a-fA-F]{4})
     """,
     re.VERBOSE | re.ASCII,
@@ -49,8 +49,14 @@ def names_an_id(name: str) -> bool:
     return bool(_ID.search(name[-40:])) and "card" not in name.lower()
 
 
+def with_plain_spaces(text: str) -> str:
+    """Of the same length. Pages and documents part a number with spaces that do not break, or thin ones."""
+    return text.replace("\xa0", " ").replace("\u2007", " ").replace("\u2009", " ").replace("\u202f", " ")
+
+
 def candidates(text: str) -> Iterator[tuple[int, int]]:
     """Where card numbers are, whatever they are called."""
+    text = with_plain_spaces(text)
     for stretch in _STRETCH.finditer(text):
         # With room for an IBAN's first groups before it, and for what may not follow it.
         for match in _CANDIDATE.finditer(text, max(stretch.start() - 12, 0), stretch.end() + 5):
@@ -59,7 +65,7 @@ def candidates(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _is_written_card(written: str) -> bool:
-    digits = written.replace(" ", "").replace("-", "")
+    digits = written.replace(" ", "").replace("-", "").replace(".", "")
     # Three digits after four groups are the security code, or the end of a long Visa number.
     is_long = len(written) == 23 and (is_card(digits[:16]) or (digits[0] == "4" and _passes_luhn(digits)))
     return is_long or is_card(digits)

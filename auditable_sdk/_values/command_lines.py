@@ -1,12 +1,13 @@
 """Find the secrets on a command line, given as a list of words or as text.
 
-A long flag says what it takes. A short one differs from program to program, so it counts only after a listed one.
+A long flag says what it takes, and so does a setting's name after `config set`. A short flag differs from program
+to program, so it counts only after a listed one.
 """
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-IsSecret = Callable[[str], bool]
+Hides = Callable[[str, str], bool]  # whether a name makes a value secret
 
 # The flags that take a password in the next word or joined on; only joined on; and after a user's name.
 _PASSWORD = {
@@ -20,22 +21,10 @@ _PASSWORD = {
     "openssl": "-k",
     "ssh-keygen": "-N",
 }
-_JOINED = dict.fromkeys(
-    [
-        "mysql",
-        "mysqldump",
-        "mysqladmin",
-        "mysqlimport",
-        "mysqlsh",
-        "mariadb",
-        "mariadb-dump",
-        "7z",
-        "7za",
-        "rar",
-        "unrar",
-    ],
-    "-p",
-)
+_JOINED = {
+    **dict.fromkeys(["mysql", "mysqldump", "mysqladmin", "mysqlimport", "mysqlsh", "mariadb", "mariadb-dump"], "-p"),
+    **dict.fromkeys(["7z", "7za", "rar", "unrar"], "-p"),
+}
 _LOGIN = {
     "curl": re.compile(r"-[fiIkLsSv]*[uU]|--(?:proxy-)?user(?:=|\Z)"),
     **dict.fromkeys(["http", "https", "xh"], re.compile("-a")),
@@ -45,6 +34,9 @@ _LOGIN = {
 _ANY_LOGIN = re.compile(r"--(?:\w+-)?(?:auth|creds)(?:=|\Z)")
 _PASSWORD_FLAGS = {"-passin", "-passout", "--oauth2-bearer"}
 _USER = re.compile(r"[^:%,]*+[:%,](?=.)", re.S)
+_COOKIE_FLAG = re.compile(r"-[fiIkLsSv]*b")  # curl's, which takes a file unless its word has an equals sign
+_COOKIE_NAME = re.compile(r"[^=]*+=(?=.)", re.S)
+_SETTERS = "config set", "configure set", "git config"
 _NAMED = re.compile(r"--?(?!no-|ask-|prompt-|show-|with-|use-|skip-|generate-)([A-Za-z][\w.-]{1,80}+)(=|\Z)")
 # Another flag, a variable, a port mapping, or prose about the flag.
 _NO_SECRET = re.compile(
@@ -54,52 +46,59 @@ _NO_SECRET = re.compile(
 # Added to a word of a text: it goes on in quotes, or it ends a command.
 _GOES_ON, _ENDS = "\0", "\1"
 _FLAG = re.compile(r"""-(?<![^\s"'`]-)-?[A-Za-z]""", re.ASCII)
+_SETTER = re.compile(r"config(?:(?:ure)?\W{1,8}set\b|(?<=git config)|\\?[\"'],)")
 _LINE = re.compile(r"(?:[^\n]|(?<=[\\,])\n)++")
 _WORD = re.compile(r"""(?!,(?:[\s"']|b["']|\\")|b["']|\\(?:["\s]|\Z))(?:[^\s"'`\\]|\\(?!"))++""")
 _QUOTED = re.compile(r"""\\"((?:[^"\\\n]|\\(?!"))*+)|"((?:[^"\\\n]|\\.)*+)|'([^'\n]*+)""")
 
 
-def secrets_in(words: Sequence[str], is_secret: IsSecret) -> Iterator[tuple[int, int]]:
+def secrets_in(words: Sequence[str], hides: Hides) -> Iterator[tuple[int, int]]:
     """The place of each word that ends in a secret, and where in the word that starts."""
-    program = previous = ""
+    program = previous = command = ""
     for place, word in enumerate(words):
+        name, lead = "", None  # the name that must be a secret's, and what comes before the secret in its word
         if word[:1] != "-":
-            name = word[-40:].rpartition("/")[2].lstrip("$(").removesuffix(".exe")
-            if name == "login":
-                name = f"{previous} login"
-            if name in _PASSWORD or name in _JOINED or name in _LOGIN:
-                program = name
+            last = word[-40:].rpartition("/")[2].lstrip("$(").removesuffix(".exe")
+            is_setting, command, previous = command in _SETTERS, f"{previous} {last}", last
+            known = command if last == "login" else last
+            if known in _PASSWORD or known in _JOINED or known in _LOGIN:
+                program = known
             elif word in ("|", "||", "&&") or word.endswith(_ENDS):
                 program = ""
-            previous = name
-            continue
-        login = _ANY_LOGIN.match(word) or (program in _LOGIN and _LOGIN[program].match(word))
-        named = _NAMED.match(word)
-        if login:
-            start = login.end()
+            if not is_setting or "=" in word:
+                continue
+            start, name = len(word), word
+        elif login := _ANY_LOGIN.match(word) or (program in _LOGIN and _LOGIN[program].match(word)):
+            start, lead = login.end(), _USER
+        elif program == "curl" and (cookie := _COOKIE_FLAG.match(word)):
+            start, lead = cookie.end(), _COOKIE_NAME
         elif word[:2] == _PASSWORD.get(program) and (len(word) == 2 or program != "openssl"):
             start, program = 2, ""  # `sshpass -p X ssh -p 22`
         elif word[:2] == _JOINED.get(program) and len(word) > 2:
             start = 2
-        elif named and (word in _PASSWORD_FLAGS or is_secret(named[1])):
-            start = named.end()
+        elif named := _NAMED.match(word):
+            start, name = named.end(), "" if word in _PASSWORD_FLAGS else named[1]
         else:
             continue
         if start == len(word):
             place, start = place + 1, 0
         value = words[place][start:] if place < len(words) else ""
         value = value.removesuffix(";" + _ENDS)
-        if login:
-            user = _USER.match(value)
-            start, value = (start + user.end(), value[user.end() :]) if user else (0, "")
-        if not _NO_SECRET.fullmatch(value):
+        if lead:
+            found = lead.match(value)
+            start, value = (start + found.end(), value[found.end() :]) if found else (0, "")
+        if not _NO_SECRET.fullmatch(value) and (not name or hides(name, value)):
             yield place, start
 
 
-def spans(text: str, is_secret: IsSecret) -> Iterator[tuple[int, int]]:
+def _may_be_a_command(text: str) -> bool:
+    return bool(_FLAG.search(text) or _SETTER.search(text))
+
+
+def spans(text: str, hides: Hides) -> Iterator[tuple[int, int]]:
     """Quotes only part words, so that a command is also found inside another, in JSON or as a printed list."""
-    for line in _LINE.finditer(text) if _FLAG.search(text) else ():
-        if not _FLAG.search(line[0]):
+    for line in _LINE.finditer(text) if _may_be_a_command(text) else ():
+        if not _may_be_a_command(line[0]):
             continue
         found = list(_WORD.finditer(text, *line.span()))
         words = [word[0] for word in found]
@@ -112,7 +111,7 @@ def spans(text: str, is_secret: IsSecret) -> Iterator[tuple[int, int]]:
                 quotes += text.count("'", counted, word.end()) + text.count('"', counted, word.end())
                 words[index], counted = word[0] + ("" if quotes % 2 else _ENDS), word.end()
         done = 0
-        for place, start in secrets_in(words, is_secret):
+        for place, start in secrets_in(words, hides):
             place, start = (place + 1, 0) if words[place][start:] == _GOES_ON else (place, start)
             begin, end = found[place].span()
             if begin < done or found[place][0].startswith("[redacted"):

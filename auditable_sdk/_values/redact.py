@@ -4,14 +4,18 @@ A secret with an ordinary name and no known shape is not found. Nor is one that
 was transformed, by base64 for instance.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote, quote_plus, unquote
 
 from . import card_numbers, command_lines
+
+Spans = Iterator[tuple[int, int]]
+Finder = Callable[[str], Spans]
 
 REDACTED = "[redacted]"
 SHORTEST_TRACKED = 6  # shorter values would match by chance wherever they were looked for
@@ -20,7 +24,7 @@ MOST_TRACKED = 128
 FIELDS = (
     *("password", "passwords", "passwd", "pwd", "passphrase", "secret", "secrets", "token"),
     *("api_key", "api_keys", "access_key", "secret_key", "private_key", "signing_key"),
-    *("authorization", "credential", "credentials", "cookie", "cookies", "card_number", "cvv", "cvc"),
+    *("authorization", "credential", "credentials", "creds", "cookie", "cookies", "card_number", "cvv", "cvc"),
     *("pass", "pw", "passcode", "storepass", "keypass", "dbpass", "sshpass", "encryption_key", "master_key"),
     *("cvv2", "cvc2", "card_security_code", "card_pin", "cc_number"),
 )
@@ -35,8 +39,33 @@ _OTHER_PASSES = {
 }
 _QUERY_FIELDS = "key", "sig", "signature"  # secrets only in a URL's query
 
-# How a token starts, and how it goes on. `suspects` relies on what they have in common: the start holds a dash, an
-# underscore, an I or a J, and a letter past f; and the first 16 characters are letters, digits, dashes and underscores.
+# The next four are matched against a name's words, in lower case and joined by spaces.
+# What may follow a secret's name and only say which one it is, or in what form: API_KEY_PROD, DB_PASSWORD_2.
+_WHICH = re.compile(
+    r"v|\d+|prod(?:uction)?|dev(?:elopment)?|stag(?:e|ing)|test|live|sandbox|qa|uat|ci|local|eu|us|old|new"
+    r"|primary|secondary|backup|admin|ro|rw|value|string|raw|plain(?:text)?|base|b|hex|pem|json|confirm(?:ation)?"
+)
+# Names that are a secret's only if their value looks like one: a secret word with others after it, or a service's key.
+_MAY_BE = re.compile(
+    r"(?:passw(?:or)?d|passphrase|(?:api|access|secret|private) ?key|(?:client|app|jwt|webhook) secret"
+    r"|(?:access|api|auth|bot|refresh) token) "
+    r"|\b(?:account|admin|app|auth|client|consumer|functions|hmac|jwt|licen[cs]e|role|service|ssh|subscription|webhook"
+    r"|anthropic|aws|azure|gemini|google|mailgun|openai|sendgrid|slack|stripe|supabase|twilio) key$"
+)
+# The last word of a name that is about a secret, and holds none.
+_ABOUT = re.compile(
+    r"\b(?:ids?|names?|arn|ref|ur[il]|link|endpoint|path|file|dir|env|var|header|field|param|prefix|type|format|hint"
+    r"|policy|regex|pattern|algorithm|version|status|error|scopes?|owner|user|email|by|at|on|date|time|ttl|expir\w+"
+    r"|\w+(?:ed|ers|ors))$"
+)
+# In capitals any KEY may be a secret, as variables of the environment are, except these.
+_DATA_KEY = re.compile(
+    r"\b(?:idempotency|dedupe?|primary|foreign|unique|natural|business|surrogate|sort|partition|range|hash|row|shard"
+    r"|cache|lookup|routing|object|s 3|file|public|publishable|site|issue|project|order|customer|product|date) key$"
+)
+_PAIRED = re.compile(r"(?<!last )(?<!first )\b(auth|log ?[io]n|sign ?in)$")  # these hold a user and a password
+
+# How a token starts, and how it goes on. Each start holds one of `_ANCHORS`, after its first letter.
 TOKENS = {
     "sk-": r"[\w-]{16,}",
     **dict.fromkeys(["sk_live_", "sk_test_", "rk_live_", "rk_test_"], r"[\w-]{8,}"),
@@ -50,12 +79,8 @@ TOKENS = {
     **dict.fromkeys(["hf_", "npm_", "gsk_"], r"[A-Za-z0-9]{30,}"),
     "eyJ": r"(?<![_-]eyJ)[\w-]{13,}+\.[\w-]++\.[\w-]*+",
 }
-_TOKENS = f"(?<![A-Za-z0-9])(?:{'|'.join(start + rest for start, rest in TOKENS.items())})"
-_TOKEN_START = re.compile("|".join(TOKENS).encode())
-_RUN = b" " + b"a" * 16
-_IN_A_UUID = b"-0123456789abcdef"
-_TOKEN_TEXT = re.compile(_TOKENS, re.ASCII)
-_TOKEN_BYTES = re.compile(_TOKENS.encode())
+_TOKEN = re.compile(f"(?<![A-Za-z0-9])(?:{'|'.join(start + rest for start, rest in TOKENS.items())})", re.ASCII)
+_ANCHORS = "-_IJ"
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----.*?(?:-----END[A-Z ]*-----|\Z)", re.S)
 # "Bearer bonds" is prose, so a token must be long or hold something other than letters.
 _BEARER = re.compile(
@@ -75,25 +100,28 @@ _AUTH = re.compile(r"""(?:(?i:basic|bearer|token)[ ]|[^\s:]*+:(?!//))(?=\S+\Z)|(
 # The same in text: ("X-Api-Key", "..."), auth=("user", "..."), and a name with its value in JSON, YAML or a call.
 _TEXT = r"""b?\\?["']((?:[^"'\\\n]|\\(?!["']))++)\\?["']"""
 _PAIR = re.compile(rf"""[(\[]{_TEXT},[ ]?{_TEXT}(?=[)\]])""")
-_AUTH_BEFORE = re.compile(r"""(?i:auth)(?:\\?["']?[ ]?[:=][ ]?)?\Z""")
+_PAIR_NAME = re.compile(r"""(\w+)(?:\\?["']?[ ]?[:=][ ]?|(?<=[Aa]uth))\Z""")
 _LABELLED = re.compile(
     r"""(?i:name|key)\\?["']?[ ]?[:=][ ]?\\?["']?([\w.-]{1,100}+)\\?["']?,?\s{0,64}+"""
     r"""\\?["']?[A-Za-z]{0,12}(?i:value)\\?["']?[ ]?[:=][ ]?"""
 )
+_ELEMENT = re.compile(r"<(?:\w++:)?([\w.-]{1,100}+)(?:\s[^<>]{0,256}+)?>\s*+(?:<!\[CDATA\[([^\]]++)|([^<]++)<\\?/)")
+# SQL puts no sign between a name and its text: PASSWORD '...', IDENTIFIED BY '...'.
+_SQL_TEXT = re.compile(r"'(?:(?<=\w[ (]')|(?<=\w [EN\\]'))(?=((?![\s,])(?:[^'\\\n]|\\[^']|''){1,1024}+)\\?')")
+_SQL_NAME = re.compile(r"\b(?:((?:IDENTIFIED|(?i:(?:user|grant) .*identified))(?i: with \w+)? (?i:by))|(\w+))[ (].?\Z")
 _LABELS = "name", "key", "header", "field", "variable", "parameter", "label", "selector"
+_COMMAND_SIGNS = {str: ("-", "config"), bytes: (b"-", b"config")}
 _IDENTIFIER = re.compile(r"[a-z_]*")
 _NOTHING = {"", "none", "null", "true", "false", "[]", "{}"}
 # "Prior authorization: approved" is prose. "password: swordfish" is not.
-_EVERYDAY = {"authorization", "cookie", "cookies", "credential", "credentials", "secret", "secrets", "token"}
+_EVERYDAY = {"authorization", "cookie", "cookies", "credential", "credentials", "creds", "secret", "secrets", "token"}
+_SCHEME = re.compile(r"\A(?i:bearer|basic|token|api-?key|bot|negotiate|ntlm)[ ]")
 _WORD = re.compile(r"[A-Za-z]{1,12}[.!?]?")
 _NAME_BEFORE = re.compile(r"[A-Za-z0-9_-]*\Z")
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+|[^\x00-\x7f]+")
 
-_TOKEN_CHARACTERS = bytes(
-    ord("a") if code < 128 and (chr(code).isalnum() or chr(code) in "_-") else ord(" ") for code in range(256)
-)
-# A text's outline: lower case, with one character each for digits, for gaps and quotes, and for assignment.
-_OUTLINE = bytes(range(256)).lower().translate(bytes.maketrans(b"=123456789\t\n\v\f\r\"'`", b":000000000        "))
+# A text's outline: lower case, with one character each for digits, gaps and quotes, dots and dashes, and assignment.
+_OUTLINE = bytes(range(256)).lower().translate(bytes.maketrans(b"=.123456789\t\n\v\f\r\"'`", b":-000000000        "))
 
 
 def _words(name: str) -> list[str]:
@@ -133,12 +161,16 @@ def _is_text(value: Any) -> bool:
     return issubclass(type(value), (str, bytes))
 
 
-def _masked(text: str, spans: Iterable[tuple[int, int]], mask: Callable[[str], str], known: list[str] | None) -> str:
+def _is_count(text: str) -> bool:
+    return len(text) <= 3 and text.isdecimal()
+
+
+def _masked(text: str, spans: Spans, mask: Callable[[str], str], known: list[str] | None) -> str:
     parts, done = [], 0
     for begin, end in spans:
         if begin >= done and not _MASKED.match(text, begin):
             if known is not None and not _WORD.fullmatch(text, begin, end):
-                track(text[begin:end], known)
+                track(_SCHEME.sub("", text[begin:end]), known)
             parts += [text[done:begin], mask(text[begin:end])]
             done = end
     return "".join(parts) + text[done:]
@@ -163,73 +195,80 @@ def _has_many_digits(outline: bytes) -> bool:
     return find(b"00000000000000") + find(b"0000-0000-0000") + find(b"0000-000000-0000") > -3
 
 
-def _may_hold_a_key(text: str, data: bytes) -> bool:
-    if "K" in text and text.rfind("-----BEGIN ") >= 0:
-        return True
-    # Backwards, the search can skip ahead on the space, and takes a third of the time.
-    runs, start = b" " + data.translate(_TOKEN_CHARACTERS), len(data) + 1
-    while (start := runs.rfind(_RUN, 0, start)) >= 0:
-        end = runs.find(b" ", start + 1)
-        run = data[start : end - 1] if end >= 0 else data[start:]
-        if not run.lstrip(_IN_A_UUID):
-            continue
-        if _TOKEN_START.search(run) and (run.startswith(b"eyJ") or _TOKEN_BYTES.search(run)):
-            return True
-    return False
+def _tokens_from(anchor: str) -> re.Pattern[str]:
+    """Finds the tokens whose start holds this character. Opening with it makes the search many times quicker."""
+    parts = [(*start.partition(anchor), rest) for start, rest in TOKENS.items() if anchor in start]
+    tokens = [f"(?<={head}{anchor})(?<![A-Za-z0-9]{head}{anchor}){tail}{rest}" for head, _, tail, rest in parts]
+    return re.compile(f"{anchor}(?<=[{''.join(part[0][-1] for part in parts)}].)(?:{'|'.join(tokens)})", re.ASCII)
+
+
+_TOKEN_SEARCHES = [(anchor, _tokens_from(anchor).search) for anchor in _ANCHORS]
 
 
 class Redactor:
+    """`fields` and `patterns` add to the built-in rules, and `keep` exempts names from them."""
+
     def __init__(
         self, fields: Iterable[str] = (), patterns: Iterable[re.Pattern[str]] = (), keep: Iterable[str] = ()
     ) -> None:
         names = [words for name in (*FIELDS, *fields) if (words := _words(name))]
         self._secret = {"".join(words) for words in names}
-        self._tails = {name[-2:] for name in self._secret}
+        self._stem = re.compile("|".join({re.escape(words[-1][-3:]) for words in names}))
         self._kept = {"".join(_words(name)) for name in keep}
         self._patterns = list(patterns)
         names += [[name] for name in _QUERY_FIELDS]
         endings = "|".join("[_ -]?".join(map(re.escape, words)) for words in names)
         self._assignment = re.compile(
-            rf"""((?ai:{endings}))(\\?["']?[ \t]{{0,32}}+(?:=>|[:=])[ \t]{{0,32}}+)(?=[^\s=])"""
+            rf"""((?ai:{endings})[A-Za-z0-9_-]{{0,32}}+)(\\?["']?[ \t]{{0,32}}+(?:=>|[:=])[ \t]{{0,32}}+)(?=[^\s=])"""
         )
         # Reversed, the pattern starts with a literal, which `re` finds many times faster than alternatives.
         lasts = [words[-2:] if words[-1].isdigit() else words[-1:] for words in (*names, ["value"])]
         backwards = {" ".join(words).encode().translate(_OUTLINE)[::-1] for words in lasts}
-        self._reversed_assignment = re.compile(rb":[ \\]*+" + _any_of(backwards))
+        self._reversed_assignment = re.compile(rb":[ \\]*+[a-z0_-]{0,32}?" + _any_of(backwards))
         # Dictionary keys known to be neither the name of a secret nor a secret themselves.
         self.plain_keys: set[str] = set()
         # The same, but for those like "value", whose item may be named as a secret by the one beside it.
         self._value_keys: set[str] = set()
 
-    def is_secret_name(self, name: str) -> bool:
-        """True if the name ends in a listed one: `db_password` and `X-Api-Key`, but not `max_tokens`."""
-        tail = name[-2:].lower()
-        if tail not in self._tails and tail[-1:] not in self._tails and tail.isascii() and tail.isalnum():
-            return False
-        words = _words(name[-200:])
-        if not words or "".join(words) in self._kept:
-            return False
-        found = self._secret.intersection("".join(words[start:]) for start in range(len(words)))
-        if found == {"pass"} and len(words) > 1:
-            return words[-2] not in _OTHER_PASSES
-        return bool(found) or words[-1].endswith(_GLUED)
+    def _certainty(self, name: str) -> Literal["is", "may be"] | None:
+        """Whether it is a secret's name. `db_password` and `API_KEY_2` are, `STRIPE_KEY` may be, `max_tokens` is not."""
+        if not self._stem.search(name.lower()) or "".join(words := _words(name[-200:])) in self._kept:
+            return None
+        whole = " ".join(words)
+        while words:
+            found = self._secret.intersection("".join(words[start:]) for start in range(len(words)))
+            if found == {"pass"} and (words[-2] in _OTHER_PASSES if len(words) > 1 else whole != "pass"):
+                return None
+            if found or words[-1].endswith(_GLUED):
+                return "is"
+            if not _WHICH.fullmatch(words[-1]):
+                break
+            words.pop()
+        core = " ".join(words)
+        is_variable = name.isupper() and core.endswith(" key") and not _DATA_KEY.search(core)
+        return "may be" if (is_variable or _MAY_BE.search(core)) and not _ABOUT.search(core) else None
 
     def hides(self, name: str, value: Any) -> bool:
         """Whether a field's name makes its value a secret. `{"pass": 12, "fail": 1}` holds counts."""
-        if value is None or type(value) is bool or name in self.plain_keys or not self.is_secret_name(name):
+        if value is None or type(value) is bool or name in self.plain_keys or not (certainty := self._certainty(name)):
             return False
-        return not (name.lower() == "pass" and type(value) in (int, float) and value < 1000)
+        if certainty == "is":
+            return not (name.lower() == "pass" and type(value) in (int, float) and value < 1000)
+        text = as_name(value).strip()
+        is_mixed = name.isupper() or any(map(str.isdigit, text))
+        return len(text) >= 8 and is_mixed and " " not in text and any(map(str.isalpha, text))
 
-    def is_auth(self, name: str) -> bool:
-        return (
-            name[-4:].lower() == "auth" and (words := _words(name))[-1] == "auth" and "".join(words) not in self._kept
-        )
+    def paired(self, name: str) -> str | None:
+        """The word by which a name says that it holds a user and a password, such as "auth" or "login"."""
+        if name[-2:].lower() not in ("th", "in", "on") or "".join(words := _words(name)) in self._kept:
+            return None
+        return match[1] if (match := _PAIRED.search(" ".join(words))) else None
 
     def is_plain_key(self, key: str, mapping: dict[Any, Any]) -> bool:
         if key not in self._value_keys:
             if len(key) > 100 or not key.isprintable():
                 return False
-            if self.is_secret_name(key) or self.is_auth(key) or self.suspects([key]):
+            if self._certainty(key) or self.paired(key) or self.suspects([key]):
                 return False
             keys = self._value_keys if _is_value_key(key) else self.plain_keys
             if len(keys) > 20_000:
@@ -242,7 +281,7 @@ class Redactor:
     def _is_label(self, label: Any, value: Any) -> bool:
         """Whether one value names another as a secret. A "chocolate cookie" with a price, or 5 of "token", is none."""
         name = as_name(label)
-        if value is None or type(value) is bool or len(name) > 100 or not self.is_secret_name(name):
+        if len(name) > 100 or not self.hides(name, value):
             return False
         words = _words(name)
         if words[-1] not in _EVERYDAY and words[-1] != "pass":
@@ -254,7 +293,7 @@ class Redactor:
         """The keys that hold a secret in `{"name": "DB_PASSWORD", "value": ...}` and its like."""
         labels = []
         for name, label in mapping.items():
-            if type(name) is str and name.lower().endswith(_LABELS) and self.is_secret_name(as_name(label)):
+            if type(name) is str and name.lower().endswith(_LABELS) and self._certainty(as_name(label)):
                 labels.append(label)
         keys = [key for key in mapping if type(key) is str and _is_value_key(key)] if labels else []
         return [key for key in keys if any(self._is_label(label, mapping[key]) for label in labels[:16])]
@@ -265,107 +304,119 @@ class Redactor:
         if is_pair and (in_a_list or not _are_names(*items)):
             return {1: 0}
         for item in items:
-            if (type(item) is str and item[:1] == "-") or (type(item) is bytes and item[:1] == b"-"):
-                return dict(command_lines.secrets_in(list(map(_as_word, items)), self.is_secret_name))
+            if (type(item) is str or type(item) is bytes) and item.startswith(_COMMAND_SIGNS[type(item)]):
+                return dict(command_lines.secrets_in(list(map(_as_word, items)), self.hides))
         return {}
 
     def suspects(self, texts: Sequence[str]) -> bool:
         """A fast test that is True whenever `scrub` would change one of the texts."""
         # One character is found far faster than two, so each search waits on a character that it needs.
         text = "\n".join(texts)
-        data = text.encode("utf-8", "surrogatepass")
-        outline = data.translate(_OUTLINE)
-        if ":" in text or "=" in text:
-            if self._reversed_assignment.search(outline[::-1]):
+        even = text if text.isascii() else card_numbers.with_plain_spaces(text)
+        outline = even.encode("utf-8", "surrogatepass").translate(_OUTLINE)
+        for anchor, search in _TOKEN_SEARCHES:
+            if anchor in text and search(text):
                 return True
+        if text.rfind("earer ") >= 0 or ("K" in text and text.rfind("-----BEGIN ") >= 0):
+            return True
+        finders: list[Finder] = []
+        if ":" in text or "=" in text:
             if "@" in text and _URL_PASSWORD.search(text):
                 return True
-        if text.rfind("earer ") >= 0:
+            if self._reversed_assignment.search(outline[::-1]):
+                finders += self._assignments, self._labelled_values
+        if _has_many_digits(outline):
+            finders.append(card_numbers.candidates)
+        if ("-" in text and (text[0] == "-" or outline.rfind(b" -") >= 0)) or text.rfind("config") >= 0:
+            finders.append(self._in_commands)
+        if ("'" in text or '"' in text) and ("(" in text or "[" in text):
+            finders.append(self._pairs)
+        if "'" in text:
+            finders.append(self._in_sql)
+        if "<" in text:
+            finders.append(self._in_elements)
+        if finders and any(any(find(one)) for find, one in itertools.product(finders, texts)):
             return True
-        if ("-" in text or "_" in text or "I" in text or "J" in text) and _may_hold_a_key(text, data):
-            return True
-        if _has_many_digits(outline) and any(any(card_numbers.candidates(one)) for one in texts):
-            return True
-        if "-" in text and (text[0] == "-" or outline.rfind(b" -") >= 0) and self._has_a_secret_flag(texts):
-            return True
-        if ("'" in text or '"' in text) and ("(" in text or "[" in text) and any(any(self._pairs(t)) for t in texts):
-            return True
-        return self._matches_a_pattern(texts) if self._patterns else False
-
-    def _has_a_secret_flag(self, texts: Sequence[str]) -> bool:
-        return any(any(command_lines.spans(text, self.is_secret_name)) for text in texts if "-" in text)
-
-    def _matches_a_pattern(self, texts: Sequence[str]) -> bool:
-        return any(pattern.search(text) for pattern in self._patterns for text in texts)
+        return bool(self._patterns) and any(p.search(one) for p, one in itertools.product(self._patterns, texts))
 
     def scrub(
         self, text: str, known: list[str], mask: Callable[[str], str] = lambda _: REDACTED, *, cards: bool = True
     ) -> str:
         """Mask what looks like a secret, and the `known` ones. Those found by name or in URLs join `known`."""
         if self.suspects([text]):
-            for pattern in (*self._patterns, _PRIVATE_KEY, _TOKEN_TEXT, _BEARER):
+            for pattern in (*self._patterns, _PRIVATE_KEY, _TOKEN, _BEARER):
                 text = pattern.sub(lambda match: match[0] and mask(match[0]), text)
             for match in _URL_PASSWORD.finditer(text):
                 track(match[2], known)
                 track(unquote(match[2]), known)
             text = _URL_PASSWORD.sub(lambda match: match[1] + mask(match[2]), text)
-            text = _masked(text, command_lines.spans(text, self.is_secret_name), mask, known)
-            text = _masked(text, self._pairs(text), mask, known)
-            text = _masked(text, self._labelled_values(text), mask, known)
-            text = self._scrub_assignments(text, known, mask)
+            named = self._labelled_values, self._in_elements, self._in_sql, self._assignments
+            for find in self._in_commands, self._pairs, *named:
+                text = _masked(text, find(text), mask, known)
             text = _masked(text, card_numbers.spans(text), mask, None) if cards else text
         for secret in known:
             if secret in text:
                 text = text.replace(secret, mask(secret))
         return text
 
-    def _pairs(self, text: str) -> Iterator[tuple[int, int]]:
+    def _in_commands(self, text: str) -> Spans:
+        return command_lines.spans(text, self.hides)
+
+    def _pairs(self, text: str) -> Spans:
         for match in _PAIR.finditer(text):
             is_named = self._is_label(match[1], match[2]) and not _are_names(match[1], match[2])
-            if is_named or _AUTH_BEFORE.search(text, max(match.start() - 12, 0), match.start()):
+            name = _PAIR_NAME.search(text, max(match.start() - 24, 0), match.start())
+            if is_named or (name and self.paired(name[1])):
                 yield match.span(2)
 
-    def _labelled_values(self, text: str) -> Iterator[tuple[int, int]]:
+    def _labelled_values(self, text: str) -> Spans:
         done = 0
         for match in _LABELLED.finditer(text):
-            if match.end() >= done and self._is_label(match[1], "") and (value := _VALUE.match(text, match.end())):
+            if match.end() >= done and self._certainty(match[1]) and (value := _VALUE.match(text, match.end())):
                 begin, done = value.span(value.lastindex or 0)
-                if text[begin:done].lower() not in _NOTHING:
+                if text[begin:done].lower() not in _NOTHING and self._is_label(match[1], text[begin:done]):
                     yield begin, done
 
-    def _scrub_assignments(self, text: str, known: list[str], mask: Callable[[str], str]) -> str:
-        parts, done = [], 0
+    def _in_elements(self, text: str) -> Spans:
+        for match in _ELEMENT.finditer(text):
+            begin, content = match.start(match.lastindex or 0), (match[2] or match[3]).rstrip()
+            if content.lower() not in _NOTHING and self.hides(match[1], int(content) if _is_count(content) else content):
+                yield begin, begin + len(content)
+
+    def _in_sql(self, text: str) -> Spans:
+        """An everyday word counts only in capitals, since "Unexpected token '<'" is prose."""
+        for match in _SQL_TEXT.finditer(text):
+            before = _SQL_NAME.search(text, max(match.start() - 128, 0), match.start())
+            name = (before[2] or "password") if before else ""
+            is_prose = name.lower() == "pass" or (name.lower() in _EVERYDAY and not name.isupper())
+            if not is_prose and self.hides(name, match[1]):
+                yield match.span(1)
+
+    def _assignments(self, text: str) -> Spans:
+        done = 0
         for match in self._assignment.finditer(text):
-            start = match.start()
-            if start < done:
+            if (start := match.start()) < done:
                 continue
             before = text[max(start - 64, 0) : start]
             prefix = found[0] if (found := _NAME_BEFORE.search(before)) else ""
+            name = prefix + match[1]
             in_query = before.removesuffix(prefix)[-1:] in ("?", "&") and match[2] == "="
-            signed = in_query and _words(prefix + match[1])[-1] in _QUERY_FIELDS and "_" not in prefix
-            if not (signed or self.is_secret_name(prefix + match[1])):
+            signed = in_query and _words(name)[-1] in _QUERY_FIELDS and "_" not in name
+            if not (signed or self._certainty(name)) or _MASKED.match(text, match.end()):
                 continue
-            if _MASKED.match(text, match.end()) or not (value := _VALUE.match(text, match.end())):
+            if not (value := _VALUE.match(text, match.end())):
                 continue
             begin, end = value.span(value.lastindex or 0)
-            name = (prefix + match[1]).lower()
-            if name.endswith("cookie") and (more := _MORE_COOKIES.match(text, end)):
+            if name.lower().endswith("cookie") and (more := _MORE_COOKIES.match(text, end)):
                 end = more.end()
             secret = text[begin:end]
-            is_word = _WORD.fullmatch(secret)
-            if secret.lower() in _NOTHING or (
-                is_word and name in _EVERYDAY and match[2] == ": " and value[0] == secret
-            ):
-                continue
+            is_prose = name.lower() in _EVERYDAY and match[2] == ": " and value[0] == secret and _WORD.fullmatch(secret)
             # "PASS: test_refund" and "pass=12" are a test's results.
             is_bare = match[2].strip() == ":" and "user" not in before.lower()
-            if name == "pass" and (is_bare or (len(secret) <= 3 and secret.isdigit())):
-                continue
-            if not is_word:
-                track(secret.rpartition(" ")[2] if value[0] == secret else secret, known)
-            parts += [text[done:begin], mask(secret)]
-            done = end
-        return "".join(parts) + text[done:]
+            is_result = name.lower() == "pass" and (is_bare or _is_count(secret))
+            if not (is_prose or is_result or secret.lower() in _NOTHING) and (signed or self.hides(name, secret)):
+                done = end
+                yield begin, end
 
 
 def track(secret: str, known: list[str], *, as_written: bool = False) -> None:

@@ -181,13 +181,13 @@ class Walk:
             return False
         if key in self.redactor.plain_keys and not self.known:
             return True
-        return self.redactor.scrub(key, [] if self.redactor.is_secret_name(key) else self.known) == key
+        return self.redactor.scrub(key, [] if self.redactor.hides(key, key) else self.known) == key
 
     def field(self, place: str | int, key: Any, value: Any, labelled: bool = False) -> Any:
         name = as_name(key)
         if labelled or self.redactor.hides(name, value):
             return self.hidden(place, value)
-        if self.redactor.is_auth(name):
+        if paired := self.redactor.paired(name):
             if type(value) in (tuple, list) and len(value) == 2 and type(value[1]) in (str, bytes):
                 self.path.append(place)
                 secret = 1 if value[1] else 0  # with no password, the user is an API key
@@ -196,7 +196,7 @@ class Walk:
                     self.mark("tuple")
                 self.path.pop()
                 return plain
-            if type(value) is str and (start := password_start(value)) is not None:
+            if paired == "auth" and type(value) is str and (start := password_start(value)) is not None:
                 return self.hidden(place, value, start)
         return self.child(place, value)
 

@@ -17,7 +17,7 @@ import pydantic
 import pytest
 
 import auditable_sdk as audit
-from auditable_sdk._tracing.resources import Template
+from auditable_sdk._tracing.resources import Template, Unfillable
 from auditable_sdk._values.encode import capture
 from support import allow, column
 
@@ -102,9 +102,11 @@ def test_key_that_would_differ_between_processes_blocks_the_gate(value):
     def pay(x):
         ran.append(x)
 
-    with pytest.raises(audit.ActionBlocked, match="no stable text"):
+    with pytest.raises(audit.ActionBlocked, match=r"no stable text|cannot be recorded"):
         pay(value)
     assert ran == []
+    with pytest.raises(Unfillable, match="no stable text"):
+        filled("pay/{x}", x=value)
 
 
 def test_tool_runs_and_warns_when_a_placeholder_cannot_be_filled(caplog):

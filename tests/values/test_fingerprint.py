@@ -124,15 +124,14 @@ def test_equal_values_agree(one, other):
     assert fingerprint(one) == fingerprint(other)
 
 
-def test_shortcut_for_flat_dicts_gives_the_same_digests():
-    """Only an exact dict takes the shortcut, and an OrderedDict counts as a dict."""
+def test_ordered_dict_counts_as_a_dict_whatever_it_holds():
     draw = random.Random(9)
     texts = ["", "a", "ab", "b", "1:s", "\0", "é", "\ud800", "a" * 8, "a" * 9, "a" * 64, "a" * 65]
     items = [*texts, None, True, 0, -255, 2**64 - 1, 2**64, -0.0, 1.5, float("nan"), Colour.RED, [], {}]
     for _ in range(2000):
         flat = {draw.choice([*texts, 1, Colour.RED]): draw.choice(items) for _ in range(draw.randrange(4))}
-        slow = collections.OrderedDict(flat)
-        assert fingerprint([flat, flat]) == fingerprint([slow, slow]), flat
+        ordered = collections.OrderedDict(flat)
+        assert fingerprint([flat, flat]) == fingerprint([ordered, ordered]), flat
 
 
 def test_using_an_object_does_not_change_its_digest():
@@ -188,9 +187,8 @@ def test_digests_never_change(name):
         (1, True),
         ("a " * 10**6 + "x", "a " * 10**6 + "y"),
         ({"password": "first-one"}, {"password": "second-one"}),
-        (Plain(Money(10)), Plain(Money(1000))),
     ],
-    ids=["huge", "text", "bool", "cut", "redacted", "unrecorded"],
+    ids=["huge", "text", "bool", "cut", "redacted"],
 )
 def test_key_conflicts_even_where_the_stored_arguments_look_alike(ledger, first, second):
     paid = []
@@ -204,3 +202,14 @@ def test_key_conflicts_even_where_the_stored_arguments_look_alike(ledger, first,
     with pytest.raises(audit.KeyConflict):
         pay(second)
     assert len(paid) == 1
+
+
+def test_arguments_that_cannot_be_recorded_never_share_a_key(ledger):
+    paid = []
+    pay = audit.gate(policy=allow, key="only")(lambda value: paid.append(value))
+    small, large = Plain(Money(10)), Plain(Money(1000))
+    assert fingerprint(small) != fingerprint(large)
+    for value in small, large:
+        with pytest.raises(audit.ActionBlocked, match="cannot be recorded"):
+            pay(value)
+    assert paid == []

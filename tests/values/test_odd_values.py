@@ -73,6 +73,10 @@ ODD = {
     "module": lambda: json,
     "client": lambda: httpx.Client(transport=httpx.MockTransport(refuse)),
 }
+UNRECORDABLE = [
+    *("touchy object", "touchy attributes", "touchy class", "touchy secret", "endless iterator", "endless range"),
+    *("bad zone", "lock", "module", "client"),
+]
 
 
 @pytest.mark.parametrize("name", ODD)
@@ -84,7 +88,9 @@ def test_odd_value_passes_through_a_tool_and_a_gate(ledger, name):
     def observed(given):
         raise ValueError(given)
 
-    @audit.gate(reads={"odd": "odd"}, policy=allow, key="k", cost="amount")
+    ignored = ["given"] if name in UNRECORDABLE else []
+
+    @audit.gate(reads={"odd": "odd"}, policy=allow, key="k", cost="amount", ignore=ignored)
     def gated(given, amount):
         assert given is value
         return given
@@ -101,6 +107,14 @@ def test_odd_value_passes_through_a_tool_and_a_gate(ledger, name):
     ]
     assert column("select count(*) from records where kind = 'gap'") == [0]
     support.verified()
+
+
+@pytest.mark.parametrize("name", UNRECORDABLE)
+def test_odd_argument_that_cannot_be_recorded_blocks_a_gate_that_does_not_ignore_it(ledger, name):
+    ran = []
+    with pytest.raises(audit.ActionBlocked, match=r"given holds a \w+, which cannot be recorded"):
+        audit.gate(policy=allow)(lambda given: ran.append(1))(ODD[name]())
+    assert ran == []
 
 
 @pytest.mark.parametrize("name", ["cycle", "deep list", "touchy object", "touchy attributes", "touchy class"])
@@ -173,7 +187,7 @@ def test_iterators_reach_the_function_unconsumed(ledger):
     def total(numbers):
         return sum(numbers)
 
-    for wrapped in audit.tool(total), audit.gate(policy=allow)(total):
+    for wrapped in audit.tool(total), audit.gate(policy=allow, ignore=["numbers"])(total):
         for numbers in iter([1, 2]), (n for n in (1, 2)), map(int, "12"):
             assert wrapped(numbers) == 3
 
@@ -222,6 +236,7 @@ def test_exception_text(error, text):
         *("-----BEGIN PRIVATE KEY-----", "-----END ", "token=[redacted", "token=[", 'token="\\', "cookie=a; b"),
         *("token ", "monkey:", "token: a ", "token=[redacted]", "cookie=none;a="),
         *("--token ", "--token '", "curl -u ", " -a\n", "('a", "name: a ", "name: pwd value: [", "4242 ", "4", "-p'"),
+        *("<pwd>", "<a ", "<pwd><![CDATA[", "pwd 'a", "user 'a' ", "config set pwd ", "STORE_KEY=1", "key", "4242."),
     ],
 )
 @pytest.mark.extended

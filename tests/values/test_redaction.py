@@ -307,13 +307,14 @@ def leak_everywhere(secret):
         except ConnectionError as error:
             raise RuntimeError(f"failed: {error}") from error
 
+    expected = RuntimeError, audit.ActionRefused, audit.ActionInDoubt, audit.AlreadyDone
     with audit.run("r"):
         account(secret)
         balance[0] = 1
         list(audit.tool(stream)(secret))
         for function in observed, gated:
             for mode in "ok", "ok", "raise", "raise", "block", "review", "crash":
-                with contextlib.suppress(RuntimeError, audit.ActionRefused, audit.ActionInDoubt), audit.step("turn"):
+                with contextlib.suppress(*expected), audit.step("turn"):
                     outer(mode, function)
     audit.sweep()
     return received

@@ -38,6 +38,14 @@ COMMANDS = [
     *(["mysql", "-uroot", f"-p{X}"], ["sudo", "mysqldump", f"-p{X}"], ["sshpass", "-p", X, "ssh", "-p", "22"]),
     *(["docker", "login", "-u", "ann", "-p", X], ["redis-cli", "-a", X], ["sqlcmd", "-U", "sa", "-P", X]),
     *(["smbclient", "-U", f"ann%{X}"], ["openssl", "rsa", "-passin", f"pass:{X}"], ["keytool", "-storepass", X]),
+    *(["curl", "-b", f"session={X}"], ["curl", "-sb", f"id={X}", "-u", f"a:{X}"], ["tool", "--stripe-key", X]),
+    *(["aws", "configure", "set", "aws_secret_access_key", X], ["git", "config", "--global", "smtp.password", X]),
+    *(["npm", "config", "set", "//registry.invalid/:_authToken", X], ["pulumi", "config", "set", "dbPassword", X]),
+]
+NAMES = [
+    *("API_KEY_PROD", "DB_PASSWORD_2", "SECRET_KEY_BASE", "GITHUB_TOKEN_CI", "DB_PASS_OLD", "SecretString"),
+    *("password2", "apiKeyV2", "private_key_b64", "DB_PASSWORD_REPLICA", "api_key_billing", "password_hash"),
+    *("STRIPE_KEY", "ACME_KEY", "ACME_KEY_PROD", "openai_key", "Ocp-Apim-Subscription-Key", "AccountKey", "creds"),
 ]
 SECRETS = [
     *({name: ("svc", X)} for name in ("auth", "http_auth", "basicAuth")),
@@ -56,6 +64,14 @@ SECRETS = [
     *(f"curl -u svc:'{X}'", f"curl -H 'Accept: a; b' -u svc:{X}", f"tool --token\t{X}"),
     *(f'mysql -e "select 1; select 2;" -p{X}', ["sqlcmd", "-Q", "select 1;", "-P", X]),
     *([pathlib.Path("/bin/curl"), "-m", 5, "-u", f"svc:{X}"], ["sh", "-c", f"tool --token {X}"]),
+    *(form for name in NAMES for form in ({name: X}, {"name": name, "value": X}, [(name, X)], f"<{name}>{X}</{name}>")),
+    *(form for name in NAMES for form in (f"{name}={X}", json.dumps({name: X}), f"- name: {name}\n  value: {X}")),
+    *({"creds": ("svc", X)}, {"login": ("svc", X)}, {"dbLogin": ["svc", X]}, f"connect(login=('svc', '{X}'))"),
+    *(f"curl -b 'theme=dark; session={X}' a.invalid", f"HTTPBasicAuth('svc', '{X}')", {"password_2": "abc"}),
+    *(f'<s:Password Type="text">{X}</s:Password>', f"<a><token>\n  {X}\n</token></a>", f"<pwd><![CDATA[<{X}]]></pwd>"),
+    *(f"CREATE USER u WITH PASSWORD '{X}'", f"alter role u password E'a''{X}';", f"SET PASSWORD = PASSWORD('{X}')"),
+    *(f"create user 'u'@'%' identified by '{X}'", f"IDENTIFIED WITH sha256_password BY '{X}'", f"(SECRET '{X}')"),
+    *(repr(f"""ALTER USER "u" PASSWORD '{X}'"""), f"COPY t FROM 's3://a' SECRET_ACCESS_KEY '{X}'"),
     *COMMANDS,
     *(tuple(word.encode() for word in words) for words in COMMANDS[:2]),
     *(write(words) for words in COMMANDS for write in (" ".join, repr, json.dumps)),
@@ -91,6 +107,9 @@ def test_only_the_secret_is_taken():
         "argv": ["curl", "-u", "svc:[redacted]", "https://a.invalid"],
     }
     assert stored(f"sshpass -p {X} ssh -p 22 db; ls") == "sshpass -p [redacted] ssh -p 22 db; ls"
+    for text in "<a><password> {} </password></a>", "CREATE USER u PASSWORD '{}' LOGIN", "curl -b id={} a.invalid":
+        assert stored(text.format(X)) == text.format("[redacted]")
+    assert stored({"login": ("svc", X)}) == {"login": ["svc", "[redacted]"]}
     assert stored(f"pay with {VISA}, please") == "pay with [redacted], please"
     assert describe(subprocess.CalledProcessError(1, ["mysql", "--password", X, "shop"]), []) == (
         "CalledProcessError: Command '['mysql', '--password', '[redacted]', 'shop']' returned non-zero exit status 1."
@@ -101,6 +120,7 @@ CARDS = [
     *(VISA, "5555555555554444", "2223003122003222", "378282246310005", "6011111111111117", "3566002020360505"),
     *("36227206271667", "6200000000000005", "6205500000000000004", "4242 4242 4242 4242", "4242-4242-4242-4242"),
     *("3782 822463 10005", "3782-822463-10005", "6205 5000 0000 0000 004"),
+    *("4242.4242.4242.4242", "3782.822463.10005", *(gap.join(["4242"] * 4) for gap in "\xa0\u2009\u202f")),
 ]
 
 
@@ -117,7 +137,22 @@ def test_card_number_is_redacted_wherever_it_stands(card):
         assert stored({"number": int(card), "all": [int(card)]}) == {"number": "[redacted]", "all": ["[redacted]"]}
 
 
+PLAIN_NAMES = [
+    *("idempotency_key", "primary_key", "sort_key", "token_count", "password_reset_url", "secret_name", "max_tokens"),
+    *("cache_key", "issue_key", "public_key", "s3_key", "api_key_id", "access_token_expires_at", "token_type", "key"),
+    *("password_changed", "private_key_path", "secret_arn", "cookie_domain", "pass_2", "first_pass_2", "secret_santa"),
+]
 ORDINARY = [
+    *({name: X, name.upper(): X, "text": f"{name}={X} {name.upper()}: {X}"} for name in PLAIN_NAMES),
+    *({"STORE_KEY": 1234567890}, {"STORE_KEY": "1234567890"}, {"HOT_KEY": "F5"}, {"PASSWORD_MIN_LENGTH": "12"}),
+    *({"PASSWORD_TOO_SHORT": "Use 8 letters"}, {"password_strength": "excellent"}, "PasswordResetError: expired"),
+    *({"login": "octocat12345"}, {"last_login": ["2026-01-01", "10:00"]}, "login('ann', 'home')", "secrets.py:12: a"),
+    *("curl -b cookies.txt a.invalid", "git checkout -b a=b", "aws configure set region eu-west-1", "set token limits"),
+    *("git config user.name ann", "npm config set password $PASSWORD", ["config", "password", "email"]),
+    *("<password></password>", "<token_count>5</token_count>", "<pass>12</pass>", "login <user> <password> [host]"),
+    *("Unexpected token '<' in JSON", "Rows are identified by 'id'.", "You can pass 'all'.", "PASSWORD NULL"),
+    *("print('Your password ', 'is weak')", "The password's owner isn't here.", "select 'password', 'a' from t"),
+    *("4242.4242.4242.4241", "1.4242.4242.4242.4242", "192.168.100.200", "4242.4242 4242.4242"),
     {"pass_count": 3, "passenger": "Ann", "bypass": "a", "compass": "N", "boarding_pass": "AB123", "passport": "X1"},
     *({"pass": 12, "fail": 1}, {"pass": True}, {"first_pass": "done"}, "--- PASS: TestRefund", "pass=12 fail=1"),
     *({"auth": "oauth2"}, {"auth": None}, {"auth": "https://login.invalid/a"}, {"author": ["Ann", "Lee"]}),

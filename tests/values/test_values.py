@@ -271,11 +271,14 @@ def test_unusual_values_are_recorded_and_verify(ledger):
     def echo(value):
         return value
 
-    for wrapped in audit.tool(reads=["r/{value}"])(echo), audit.gate(policy=allow, key="k/{value}")(echo):
-        for value in float("nan"), b"\xff", "lone \udc80", "nul \0", 2**64:
+    gated = audit.gate(policy=allow, key="k/{value}")(echo)
+    for wrapped in audit.tool(reads=["r/{value}"])(echo), gated:
+        for value in [float("nan")], float("inf"), b"\xff", "lone \udc80", "nul \0", 2**64:
             with audit.run("run \ud800"):
                 assert exact(wrapped(value)) == exact(wrapped(value)) == exact(value)
-    assert column("select count(*) from steps where json_valid(args) and json_valid(result)") == [20]
+    assert column("select count(*) from steps where json_valid(args) and json_valid(result)") == [24]
+    with pytest.raises(audit.ActionBlocked, match="blank"):  # a bare NaN is a missing value, which makes no key
+        gated(float("nan"))
     support.verified()
 
 
