@@ -3,7 +3,7 @@ PYTHON ?= python3
 # Tests start many processes, and each would otherwise compile the frameworks again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-postgres lint bench soak clean
+.PHONY: demo test test-all test-postgres pytest lint bench soak clean
 
 demo: .venv-demo/installed
 	@.venv-demo/bin/python examples/demo.py .demo
@@ -14,17 +14,21 @@ CORE = tests/gate tests/recovery tests/console tests/cli/test_cli.py tests/ledge
 # Three workers keep two cores busy, since many tests wait for a process or a disk.
 PYTEST = .venv/bin/pytest -n 3 --dist worksteal
 
-test: lint
-	$(PYTEST) -m "not extended"
+# mypy uses one core, so the linters run beside the tests.
+test: .venv/installed
+	@$(MAKE) --no-print-directory -j2 lint pytest ARGS='-m "not extended"'
 
 # Every test once. Then those that use the MCP SDK on its version 2, and the core on PostgreSQL.
-test-all: lint .venv-mcp2/installed
-	$(PYTEST)
+test-all: .venv/installed .venv-mcp2/installed
+	@$(MAKE) --no-print-directory -j2 lint pytest ARGS=
 	.venv-mcp2/bin/pytest -n 2 tests/integrations/mcp --ignore-glob='*/test_proxy_*'
 	$(PYTEST) --store postgres --brief $(CORE)
 
 test-postgres: .venv/installed .venv-mcp2/installed
 	$(PYTEST) --store postgres
+
+pytest: .venv/installed
+	$(PYTEST) $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .
