@@ -8,7 +8,6 @@ import tempfile
 import types
 from decimal import Decimal
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,8 +15,6 @@ from hypothesis.internal.conjecture import providers
 
 import bank
 import support
-from auditable_ledger.ipc import transport
-from auditable_ledger.sidecar import Server
 from auditable_sdk.testing import throwaway_ledger
 from support import forks
 
@@ -122,20 +119,6 @@ def _out_of_the_repository(tmp_path_factory):
         yield
     forks.stop()
     end_sidecars(tmp_path_factory.getbasetemp())
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _prompt_stops():
-    """An embedded writer learns that it must stop at its next poll, a tenth of a second away. A caller wakes it."""
-    stop = Server.stop
-
-    def stop_and_wake(server, **options):
-        stop(server, **options)
-        with contextlib.suppress(OSError):
-            transport.is_listening(server._directory)
-
-    with mock.patch.object(Server, "stop", stop_and_wake):
-        yield
 
 
 @pytest.fixture(autouse=True)

@@ -30,6 +30,7 @@ BIN = Path(sys.executable).parent
 
 # The blocks that `test_a_pages_examples_run` leaves out, in each page's order. Each has a test below, or a note here.
 OTHER_BLOCKS = {
+    "guarantees.md": ["mermaid"],
     "README.md": ["sh", "text"],  # `make demo` is examples/test_demo.py
     "airline.md": ["sh"],
     "console.md": ["sh"],

@@ -1,45 +1,14 @@
 """Read files as an editor, a shell or a mail program may have saved them. No I/O."""
 
-import codecs
 import contextlib
-import io
 import itertools
 import json
-from collections.abc import Iterator
 
 NOTES_BYTES = 64 << 20
-_PIECE_BYTES = 1 << 18
 
 
 def text_of(data: bytes) -> str:
-    return data.decode(_encoding(data), errors="replace")
-
-
-def utf8_of(data: bytes, most: int) -> bytes:
-    """The same text as UTF-8, cut soon after `most` bytes. Decoded whole, it could take four times the memory."""
-    if (encoding := _encoding(data)) == "utf-8":
-        return data
-    recoded = io.BytesIO()
-    for text in codecs.iterdecode(pieces(data), encoding, errors="replace"):
-        if recoded.tell() > most:
-            break
-        recoded.write(text.encode())
-    return recoded.getvalue()
-
-
-def pieces(data: bytes) -> Iterator[bytes]:
-    return (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
-
-
-def _encoding(data: bytes) -> str:
-    """As JSON would have it. Failing that, as Windows saves text by default."""
-    encoding = json.detect_encoding(data)
-    try:
-        for _ in codecs.iterdecode(pieces(data), encoding):
-            pass
-    except UnicodeError:
-        return "cp1252"
-    return encoding
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def notes_in(data: bytes) -> list[str]:

@@ -247,7 +247,7 @@ class Server:
             return
         self._last_work = now
         if request.version != protocol.VERSION:
-            message = "the ledger process is from another release. Run `auditable ledger stop`, then try again."
+            message = "the ledger process is from another release. Run `auditable ledger stop`, and restart old agents."
             self._reply(peer, Reply("unavailable", message=message))
         elif request.store != self._store:
             message = (

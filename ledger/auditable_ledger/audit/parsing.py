@@ -3,7 +3,10 @@
 Decoded, JSON can be twenty times its size. So values are counted first, and one record is decoded at a time.
 """
 
+import codecs
+import io
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from typing import Annotated, TypeVar
@@ -12,11 +15,11 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from ..errors import LedgerError, VerificationError
-from ..saved import pieces, utf8_of
 
 T = TypeVar("T")
 
 FORMAT = "auditable-bundle/1"
+_PIECE_BYTES = 1 << 18
 MOST_BYTES = 256 << 20
 MOST_VALUES = 6_000_000
 PART_BYTES = 64 << 20
@@ -73,9 +76,25 @@ def part(raw: Raw, shape: type[T]) -> T:
     return msgspec.json.decode(raw, type=shape)
 
 
+def pieces(data: bytes) -> Iterator[bytes]:
+    return (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
+
+
+def _as_utf8(data: bytes) -> bytes:
+    """Cut soon after the limit. Decoded whole, it could take four times the memory."""
+    encoding, recoded = json.detect_encoding(data), io.BytesIO()
+    try:
+        for text in codecs.iterdecode(pieces(data), encoding):
+            if encoding != "utf-8" and recoded.tell() <= MOST_BYTES:
+                recoded.write(text.encode())
+    except UnicodeError:
+        raise NotABundle("it is not UTF-8 text. Use the file as it was made, or save it as UTF-8") from None
+    return recoded.getvalue() or data
+
+
 def parsed(data: bytes) -> Bundle:
     """Each part of the result has the right shape."""
-    if len(data) > MOST_BYTES or len(data := utf8_of(data, MOST_BYTES)) > MOST_BYTES:
+    if len(data) > MOST_BYTES or len(data := _as_utf8(data)) > MOST_BYTES:
         raise TooLarge(f"it takes over {MOST_BYTES >> 20} MiB")
     version = re.search(rb'"format"\s*:\s*"auditable-bundle/([0-9]{1,9})"', data)
     if version and int(version[1]) > 1:

@@ -135,6 +135,8 @@ class Embedded:
             running, self._running = self._running, None
             if running:
                 running[0].stop(for_good=for_good)
+                with contextlib.suppress(OSError):
+                    transport.is_listening(self._directory)  # a caller wakes it before its next poll
                 system.join_thread(running[1])
 
 

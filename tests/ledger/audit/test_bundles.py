@@ -150,7 +150,6 @@ def test_anothers_bundle_or_a_rewritten_history_fails_against_what_the_reader_ho
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-        lambda text: text.encode("cp1252"),
         lambda text: b"\n\n" + json.dumps(json.loads(text), sort_keys=True).encode(),
     ],
 )
@@ -163,6 +162,7 @@ def test_bad_input_is_named(made, ledger, monkeypatch):
     assert "inside the ledger" in run("bundle", "ours", "-o", ledger.dir / "ledger.db", exit=2)
     assert "no directory" in run("bundle", "ours", "-o", "no/x", exit=2)
     assert "not a bundle" in run("verify", "kept", exit=2)
+    assert "save it as UTF-8" in run("verify", "-", input=made.data.decode().encode("cp1252"), exit=2)
     assert "Upgrade" in run("verify", "-", input='{"format": "auditable-bundle/2", "new": 1}', exit=2)
     assert not run_json("verify", "-", input=made.data[:-9], exit=1)["ok"]
     with monkeypatch.context() as patch:

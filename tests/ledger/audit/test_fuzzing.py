@@ -68,7 +68,7 @@ def test_a_parser_gives_the_right_answer_or_a_clear_error(payments, parser):
 def good_requests():
     id, now = clock.new_id(), clock.now()
     detail = Detail([Touch(id, "r", "write", "declared", now, "run")], [Edge(id, "e", "r", "observed")], key=id, cost=1)
-    change = Change(id, "committed", 0, id, "ALLOW", "open", "by", "gate", watch=9, approval_ttl=9, key_digest=id)
+    change = Change(id, "running", 0, id, "ALLOW", "open", "by", "gate", watch=9, approval_ttl=9, key_digest=id)
     step = Step(id, "ok", "name", now, kind="decision", action=id)
     return [
         protocol.Append(Entry(Body("action", id, now, "fuzz", "agent", step, change, {"a": 1}), detail, Raw(b"[1]"))),

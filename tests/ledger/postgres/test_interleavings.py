@@ -54,7 +54,7 @@ def move(host, kind, change):
 def doubt(host, status):
     """As if this process's host had been silent for a while."""
     ((action_id, row),) = questions.under_way(host.store).items()
-    move(host, "outcome", Change(action_id, status, row.rev))
+    move(host, "outcome" if status == "in_doubt" else "compensation", Change(action_id, status, row.rev))
     return action_id
 
 

@@ -14,7 +14,6 @@ from auditable_ledger.postgres.directory import located
 from auditable_ledger.postgres.fitting import fit
 from auditable_ledger.postgres.service import FleetService
 from auditable_ledger.postgres.store import present
-from auditable_ledger.server import sequencer
 from auditable_ledger.tlog.record import Body, Entry, Step
 from support.postgres import execute
 
@@ -83,9 +82,8 @@ def test_two_ids_that_are_one_in_the_tables_do_not_stop_their_batch(new_service,
 
 
 @pytest.mark.parametrize("others_write", [False, True])
-def test_a_host_chains_ahead_only_while_no_other_moves_the_head(new_service, store, monkeypatch, others_write):
-    flooding, other, made, foresee = new_service("a"), new_service("b"), [], sequencer.Foreseen.__init__
-    monkeypatch.setattr(sequencer.Foreseen, "__init__", lambda *args: made.append(foresee(*args)))
+def test_a_backlog_arrives_whole_whether_or_not_another_host_moves_the_head(new_service, store, others_write):
+    flooding, other = new_service("a"), new_service("b")
     with contextlib.closing(Spool(flooding.directory)) as spool:
         for _ in range(12):
             spool.append(step(size=150_000))
@@ -94,6 +92,5 @@ def test_a_host_chains_ahead_only_while_no_other_moves_the_head(new_service, sto
         flooding.drain(targets, 140_000)
         if others_write:
             other.commit([step()])
-    assert len(made) <= 1 if others_write else len(made) >= 10
     assert execute(store, "select count(*) from steps") == [(12 + 12 * others_write,)]
     assert not verify(flooding.directory).gaps

@@ -1,9 +1,7 @@
-import contextlib
 import os
 import runpy
 import shutil
 import signal
-import sqlite3
 import sys
 from decimal import Decimal
 from pathlib import Path
@@ -39,13 +37,6 @@ def is_empty(store):
     return execute(store, "select count(*) from records") == [(0,)]
 
 
-def is_stub(path):
-    """It has no tables, and a release that reads up to version 2 refuses it."""
-    with contextlib.closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as db:
-        sql = "select user_version > 2, (select count(*) from sqlite_master) from pragma_user_version"
-        return db.execute(sql).fetchall() == [(1, 0)]
-
-
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_released_ledger_moves_in_with_all_that_it_knew(store, funds, version):
     fixture = ROOT / "tests" / "fixtures" / f"format-{version}"
@@ -66,7 +57,7 @@ def test_a_released_ledger_moves_in_with_all_that_it_knew(store, funds, version)
         after = run_json("verify", "--key", key, *kept)
         assert after["records"] == moved["records"] == before["records"] + 2 and contents() == rows
         assert (after["erased"], after["earlier_keys"]) == (before["erased"], before["earlier_keys"])
-        assert Path(moved["old_database"], "ledger.db").exists() and is_stub("a/ledger.db")
+        assert Path(moved["old_database"], "ledger.db").exists() and not Path("a/ledger.db").exists()
         assert "already in" in run("ledger", "migrate")
     with host("b", store):
         payments = runpy.run_path(str(ROOT / "examples" / "payments.py"))
@@ -103,7 +94,7 @@ def test_spooled_records_and_awkward_names_follow_and_an_erasure_takes_the_old_f
         assert evidence.erase(text="Zelda", run=long, by="privacy").runs == 2
         assert b"Zelda" not in all_bytes(Path("a")) and verified()
     with host("a", "sqlite"):
-        assert "belongs to a fleet" in refusal() and is_stub("a/ledger.db")
+        assert "belongs to a fleet" in refusal() and not Path("a/ledger.db").exists()
 
 
 @pytest.mark.parametrize("point", ["before_switch", "after_switch", "after_commit", "after_founding"])
@@ -123,7 +114,7 @@ def test_sigkill_leaves_exactly_one_ledger_that_can_be_written(store, point):
         run("ledger", "migrate")
     with host("b", store):
         assert not pay("old") and pay("meanwhile") == (point == "after_commit") and verified().gaps == []
-    assert is_stub("a/ledger.db")
+    assert not Path("a/ledger.db").exists()
 
 
 def test_agents_on_sqlite_are_kept_out_while_it_runs_and_lose_no_observed_call(store, monkeypatch):

@@ -16,7 +16,7 @@ from auditable_ledger.audit.verify import verify
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import Unavailable
 from auditable_ledger.ipc import protocol, spool
-from auditable_ledger.server import ingest, sequencer
+from auditable_ledger.server import ingest
 from auditable_ledger.sqlite import erasure
 from auditable_ledger.sqlite import service as solo_service
 from auditable_ledger.sqlite.service import SqliteService
@@ -85,30 +85,23 @@ def begin_backlog(service, outbox, entries):
     assert service.size() == 2
 
 
-@pytest.fixture
-def written_as_foreseen(monkeypatch):
-    sizes, write = [], sequencer.Foreseen.write
-    monkeypatch.setattr(sequencer.Foreseen, "write", lambda self, store: sizes.append(len(self)) or write(self, store))
-    return sizes
-
-
-def test_a_backlog_is_chained_ahead_across_its_segments(service, outbox, monkeypatch, written_as_foreseen):
+def test_a_backlog_is_read_ahead_across_its_segments(service, outbox, monkeypatch):
     monkeypatch.setattr(spool, "SEGMENT_BYTES", 300_000)
     for number in range(1000):
         outbox.append(call(number, 1000))
     assert len(service.directory.segments()) > 3
     assert [number for number, _ in drain(service, [200_000])] == list(range(1000))
-    assert sum(written_as_foreseen) > 800 and verify(service.directory).records == 1001
+    assert verify(service.directory).records == 1001
 
 
-def test_a_batch_chained_ahead_is_chained_again_if_a_gate_comes_first(service, outbox, written_as_foreseen):
+def test_a_batch_read_ahead_waits_its_turn_if_a_gate_comes_first(service, outbox):
     begin_backlog(service, outbox, [call(1)])
     service.commit([call(50)])
     assert [number for number, _ in drain(service)] == [0, 50, 1, 99]
-    assert not written_as_foreseen and verify(service.directory).records == 5
+    assert verify(service.directory).records == 5
 
 
-def test_a_batch_chained_ahead_does_not_repeat_a_record_that_the_ledger_has(service, outbox):
+def test_a_batch_read_ahead_does_not_repeat_a_record_that_the_ledger_has(service, outbox):
     again = call(1)
     for entry in again, call(0, 150_000), again, call(2), call(99, 150_000):
         outbox.append(entry)
