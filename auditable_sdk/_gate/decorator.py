@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, TypeVar, cast
 
 from .._config.settings import Duration, seconds
-from .._tracing.decorators import checked_name
-from .._tracing.entering import wrap
+from .._tracing.decorators import checked_name, wrap
 from .._tracing.instances import nameable
 from .._tracing.resources import Field, Template, templates
 from .._tracing.wrapping import Target

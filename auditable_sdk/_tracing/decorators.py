@@ -1,76 +1,17 @@
-"""The `tool` and `source` decorators."""
+"""The `tool` and `source` decorators, and the wrapper that they share with `gate`."""
 
 from collections.abc import Callable, Collection
-from types import CoroutineType
 from typing import Any, TypeVar, cast, overload
 
 from .._context import current
 from . import sources
-from .entering import wrap
-from .generators import follow, follow_async
+from .hosted import finders, innermost, inside
 from .instances import nameable
 from .resources import Template, templates
-from .tool_calls import Tool, ToolCall, shortened
-from .wrapping import Args, Kwargs, Target
+from .tool_calls import Tool, recorder
+from .wrapping import Args, Around, Kwargs, Target, Wrapper
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-def _recorded(function: F, spec: Tool) -> F:
-    def plain(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        outer = current.get()
-        if outer is not None and outer.silent:
-            return wrapped(*args, **kwargs)
-        call = ToolCall(spec, outer)
-        current.set(call.begin(instance, args, kwargs))
-        try:
-            result = wrapped(*args, **kwargs) if kwargs else wrapped(*args)
-        except BaseException as error:
-            call.end(error)
-            raise
-        finally:
-            current.set(outer)
-        return finish(call, result)
-
-    def finish(call: ToolCall, result: Any) -> Any:
-        if type(result) is CoroutineType:  # an async function, behind a decorator that hides it
-            return awaited(lambda: result, None, (), {}, call)
-        call.end(None, result)
-        return result
-
-    async def awaited(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs, begun: ToolCall | None = None) -> Any:
-        outer = current.get()
-        if outer is not None and outer.silent:
-            return await wrapped(*args, **kwargs)
-        call = begun or ToolCall(spec, outer)
-        frame = call.inner_frame() if begun else call.begin(instance, args, kwargs)
-        current.set(frame)
-        try:
-            result = await wrapped(*args, **kwargs)
-        except BaseException as error:
-            call.end(error)
-            raise
-        finally:
-            # The collector closes an abandoned coroutine in whatever context happens to be running.
-            if current.get() is frame:
-                current.set(outer)
-        call.end(None, result)
-        return result
-
-    def generator(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        outer, inner = current.get(), wrapped(*args, **kwargs)
-        if outer is not None and outer.silent:
-            return inner
-        call = ToolCall(spec, outer)
-        call.begin(instance, args, kwargs)
-        followed: Any = follow(inner, call) if spec.target.shape == "generator" else follow_async(inner, call)
-        followed.__name__, followed.__qualname__ = spec.target.name, spec.target.qualname
-        return followed
-
-    # Its coroutines take this name, which a "never awaited" warning shows.
-    awaited.__name__, awaited.__qualname__ = spec.target.name, spec.target.qualname
-    wrapper = {"function": shortened(spec, plain, finish), "coroutine": awaited}.get(spec.target.shape, generator)
-    return cast(F, wrap(function, cast(Any, wrapper), spec))
 
 
 @overload
@@ -94,7 +35,8 @@ def tool(
         target = Target(function, "tool")
         where = f"@tool {target.qualname}"
         declared = [templates(given, nameable(target), where) for given in (reads, writes)]
-        return _recorded(function, Tool(target, checked_name(name, where) or target.name, *declared))
+        defined = Tool(target, checked_name(name, where) or target.name, *declared)
+        return cast(F, wrap(function, recorder(defined), defined))
 
     return decorate if function is None else decorate(function)
 
@@ -108,7 +50,8 @@ def source(resource: str) -> Callable[[F], F]:
         target = Target(function, "source")
         template = Template(resource, nameable(target), f"@source {target.qualname}")
         sources.register(sources.Source(target, template))
-        return _recorded(function, Tool(target, target.name, [template], [], is_source=True))
+        defined = Tool(target, target.name, [template], [], is_source=True)
+        return cast(F, wrap(function, recorder(defined), defined))
 
     return decorate
 
@@ -117,3 +60,40 @@ def checked_name(name: str | None, where: str) -> str | None:
     if name is not None and not (isinstance(name, str) and name and name.isprintable()):
         raise ValueError(f"{where}: name={name!r} must be printable text.")
     return name
+
+
+def wrap(function: Any, around: Around, declaration: Any) -> Any:
+    """Run each call through `around`, inside the step that a framework has open for it, if there is one.
+
+    `declaration` is the function's `Tool` or `Gate`.
+    """
+    target: Target = declaration.target
+
+    def plain(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        host = innermost() if len(finders) > 1 or inside.get() else None
+        if host is None:
+            return around(wrapped, instance, args, kwargs)
+        token = current.set(host.frame_for(target))
+        try:
+            return around(wrapped, instance, args, kwargs)
+        finally:
+            current.reset(token)
+
+    async def awaited(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        host = innermost()
+        if host is None:
+            return await around(wrapped, instance, args, kwargs)
+        ambient, frame = current.get(), host.frame_for(target)
+        current.set(frame)
+        try:
+            return await around(wrapped, instance, args, kwargs)
+        finally:
+            # The collector closes an abandoned coroutine in whatever context happens to be running.
+            if current.get() is frame:
+                current.set(ambient)
+
+    # Its coroutines take this name, which a "never awaited" warning shows.
+    awaited.__name__, awaited.__qualname__ = target.name, target.qualname
+    wrapper: Any = awaited if target.shape == "coroutine" else plain
+    wrapper.declaration = declaration
+    return Wrapper(function, wrapper)

@@ -1,24 +1,29 @@
-"""The span of one call of a `@tool` or a `@source`, and a shortcut for the commonest kind."""
+"""Record one call of a `@tool` or a `@source`: a function's, a coroutine's, or a generator's whole life.
 
-from collections.abc import Callable
+A generator's result is the list of what it yielded. It is stepped in its consumer's own thread and task, and its
+frame is in force only while it runs, so nothing leaks to the consumer between items.
+"""
+
+import contextlib
+import sys
+from collections.abc import AsyncGenerator, Callable, Generator
 from contextvars import ContextVar
+from types import CoroutineType
 from typing import Any
 
 from msgspec import Raw
 
 from auditable_ledger.clock import new_id, now
-from auditable_ledger.tlog.record import Body, Entry, Step, Value
+from auditable_ledger.tlog.record import Body, Entry, Marks, Step, Value, encode
 
 from .._config import settings
 from .._context import Frame, Secrets, current
 from .._values.digest import fingerprint
-from .._values.encode import as_it_is
-from .._values.walk import reraise_if_from_handler
-from .entering import Around
+from .._values.encode import CUT, MAX_CHARACTERS, MAX_ITEMS, as_it_is, reraise_if_from_handler
 from .instances import Method
 from .resources import Template
 from .span import NOTHING, Span, report_loss
-from .wrapping import Args, Kwargs, Target
+from .wrapping import Args, Around, Kwargs, Target
 
 _OUTSIDE = Frame("")
 # While a policy runs: the resources that it reads for itself, which its gate must lease too, with their digests.
@@ -66,7 +71,67 @@ class ToolCall(Span):
         super().send(entry)
 
 
-def shortened(tool: Tool, long_way: Around, finish: Callable[[ToolCall, Any], Any]) -> Around:
+def recorder(tool: Tool) -> Around:
+    """What runs around each call of the tool."""
+
+    def plain(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        outer = current.get()
+        if outer is not None and outer.silent:
+            return wrapped(*args, **kwargs)
+        call = ToolCall(tool, outer)
+        current.set(call.begin(instance, args, kwargs))
+        try:
+            result = wrapped(*args, **kwargs)
+        except BaseException as error:
+            call.end(error)
+            raise
+        finally:
+            current.set(outer)
+        return finish(call, result)
+
+    def finish(call: ToolCall, result: Any) -> Any:
+        if type(result) is CoroutineType:  # an async function, behind a decorator that hides it
+            coroutine: Any = awaited(lambda: result, None, (), {}, call)
+            coroutine.__name__, coroutine.__qualname__ = result.__name__, result.__qualname__
+            return coroutine
+        call.end(None, result)
+        return result
+
+    async def awaited(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs, begun: ToolCall | None = None) -> Any:
+        outer = current.get()
+        if outer is not None and outer.silent:
+            return await wrapped(*args, **kwargs)
+        call = begun or ToolCall(tool, outer)
+        frame = call.inner_frame() if begun else call.begin(instance, args, kwargs)
+        current.set(frame)
+        try:
+            result = await wrapped(*args, **kwargs)
+        except BaseException as error:
+            call.end(error)
+            raise
+        finally:
+            # The collector closes an abandoned coroutine in whatever context happens to be running.
+            if current.get() is frame:
+                current.set(outer)
+        call.end(None, result)
+        return result
+
+    def generator(wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+        outer, inner = current.get(), wrapped(*args, **kwargs)
+        if outer is not None and outer.silent:
+            return inner
+        call = ToolCall(tool, outer)
+        call.begin(instance, args, kwargs)
+        followed: Any = _follow(inner, call) if tool.target.shape == "generator" else _follow_async(inner, call)
+        followed.__name__, followed.__qualname__ = tool.target.name, tool.target.qualname
+        return followed
+
+    if tool.target.shape == "function":
+        return _shortened(tool, plain, finish)
+    return awaited if tool.target.shape == "coroutine" else generator
+
+
+def _shortened(tool: Tool, long_way: Around, finish: Callable[[ToolCall, Any], Any]) -> Around:
     """For a sync tool with no resources, on plain values: the record that its span would make, with less work.
 
     `long_way` records a whole call. `finish` ends one that has returned, and gives its caller's result.
@@ -113,3 +178,87 @@ def shortened(tool: Tool, long_way: Around, finish: Callable[[ToolCall, Any], An
         return call
 
     return around
+
+
+class _Life:
+    def __init__(self, call: ToolCall) -> None:
+        self._call = call
+        self._frame: Frame | None = call.inner_frame()
+        self._items: list[Raw] = []
+        self._marks: Marks = []
+        self._room = MAX_CHARACTERS
+        self._cut = False
+
+    def __enter__(self) -> None:
+        self._entered = current.set(self._frame)
+
+    def __exit__(self, *_: object) -> None:
+        self._frame = current.get()  # the generator may be suspended inside a step of its own
+        # The collector closes an abandoned task in another context, which we never changed.
+        with contextlib.suppress(ValueError):
+            current.reset(self._entered)
+
+    def yielded(self, item: Any) -> None:
+        self._cut = self._room <= 0 or len(self._items) >= MAX_ITEMS
+        if not self._cut:
+            value = self._call.capture(item)
+            self._marks += [[[len(self._items), *path], *rest] for path, *rest in value.marks]
+            self._items.append(value.json)
+            self._room -= len(value.json) + 16 * len(value.marks)
+
+    def end(self, error: BaseException | None) -> None:
+        if self._cut:
+            self._items.append(Raw(encode(CUT)))
+            self._marks.append([[], "lost", "cut"])
+        self._call.end(error, Value(Raw(encode(self._items)), self._marks))
+
+
+def _follow(inner: Generator[Any, Any, Any], call: ToolCall) -> Generator[Any, Any, Any]:
+    life = _Life(call)
+    resume: Any = inner.send
+    given: Any = None
+    while True:
+        try:
+            with life:
+                item = resume(given)
+        except StopIteration as stop:
+            life.end(given if isinstance(given, GeneratorExit) else None)
+            return stop.value
+        except BaseException as error:
+            life.end(error)
+            raise
+        life.yielded(item)
+        try:
+            resume, given = inner.send, (yield item)
+        except BaseException as error:
+            resume, given = inner.throw, error
+
+
+async def _follow_async(inner: AsyncGenerator[Any, Any], call: ToolCall) -> AsyncGenerator[Any, Any]:
+    life = _Life(call)
+    given: Any = None
+    # The event loop must finalise only the outer generator. If it knew of both it would close them at once.
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+    try:
+        step = inner.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+    while True:
+        try:
+            with life:
+                item = await step
+        except StopAsyncIteration:
+            life.end(given if isinstance(given, GeneratorExit) else None)
+            return
+        except BaseException as error:
+            life.end(error)
+            raise
+        life.yielded(item)
+        try:
+            given = yield item
+        except BaseException as error:
+            given = error
+            step = inner.athrow(error)
+        else:
+            step = inner.asend(given)

@@ -1,52 +1,50 @@
-"""Wrap a callable without changing how it looks, name a call's arguments, and tell one definition from another."""
+"""What a decorator makes of a function: a `Wrapper` that looks just like it, and a `Target` that describes it.
+
+A target names each call's arguments, and tells one definition from another. It also knows the arguments that a host
+injects: its context, config or runtime. Those differ each time that a call is executed, and can hold anything, so they
+are neither recorded nor compared. Most are known by their class, and the few that are plain data by annotation.
+"""
 
 import contextlib
 import copy
 import functools
 import inspect
 import pickle
+import re
 import sys
 from collections.abc import Callable
-from types import CellType, FrameType
+from types import CellType, FrameType, FunctionType
 from typing import Any, Literal, NoReturn, cast
 
 import wrapt
 
 from .._config import projects, settings
 from .bypass import refuse_if_bypassed
-from .injected import candidates, is_injected
-
-_SCALARS = str, bytes, int, float, bool
-
-
-def closure_of(*functions: Any) -> list[Any]:
-    """What the functions close over. Take it at decoration, since they may go on to change it."""
-    values = []
-    for function in functions:
-        for cell in getattr(inspect.unwrap(function), "__closure__", None) or ():
-            with contextlib.suppress(ValueError):  # not yet assigned
-                values.append(cell.cell_contents)
-    return values
-
-
-def same_code(first: Any, second: Any) -> bool:
-    first, second = (getattr(inspect.unwrap(f), "__func__", inspect.unwrap(f)) for f in (first, second))
-    return getattr(first, "__code__", type(first)) is getattr(second, "__code__", type(second))
-
-
-def same_closure(ours: list[Any], theirs: list[Any], *, exactly: bool) -> bool:
-    """Whether a factory was given the same things. Unless `exactly`, objects count by their class alone."""
-    if len(ours) != len(theirs):
-        return not exactly  # a name that only the first had assigned
-    return all(
-        a is b or (type(a) is type(b) and (a == b if type(a) in _SCALARS else not exactly))
-        for a, b in zip(ours, theirs, strict=True)
-    )
-
 
 Shape = Literal["function", "coroutine", "generator", "async_generator"]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Around = Callable[[Any, Any, Args, Kwargs], Any]  # given the function, its instance and a call's arguments
+
+_SCALARS = str, bytes, int, float, bool
+# By the start of the module's name. Users have packages called `agents` and `workflows` too, so those are spelt out.
+_HOST_CLASSES = {
+    "agents.run_context": {"RunContextWrapper"},
+    "fastmcp": {"Context"},
+    "google.adk": {"ReadonlyContext", "InvocationContext"},
+    "langchain_core": {"BaseCallbackManager", "BaseRunManager"},
+    "langgraph": {"BaseStore", "Runtime", "ToolRuntime"},
+    "llama_index.core.workflow": {"Context"},
+    "mcp.server": {"Context", "ServerRequestContext"},
+    "mcp.shared": {"RequestContext"},
+    "pydantic_ai": {"RunContext"},
+    "workflows.context.context": {"Context"},
+}
+_ANNOTATIONS = r"\b(RunnableConfig|ToolRuntime|StreamWriter|InjectedToolCallId|InjectedStore)\b"
+_RESOLVED = re.compile(rf"\blang(chain|chain_core|graph)\.[\w.]*{_ANNOTATIONS}|ForwardRef\('[^']*{_ANNOTATIONS}")
+_LIKELY = re.compile(
+    r"Context|Runtime|Store|Callback|^(config|runtime|store|writer|run_manager|callbacks|ctx)$|context$"
+)
 
 
 class _Unpicklable:
@@ -168,11 +166,12 @@ class Target:
         self.is_method = isinstance(wrapped, classmethod) or (
             in_class and bool(parameters) and parameters[0].name in ("self", "cls")
         )
-        self._whole = _Binder(parameters)
-        self._bound = _Binder(parameters[1:]) if self._whole.positional else self._whole
-        self.signature = (self._bound if self.is_method else self._whole).signature
+        self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        after_self = parameters[1:] if self._positional else parameters
+        self._bind, self._bind_after_self = _binder(parameters, self.qualname), _binder(after_self, self.qualname)
+        self.signature = inspect.Signature(after_self if self.is_method else parameters)
         self.parameters = list(self.signature.parameters)
-        self.injectable = candidates(parameters, names)
+        self.injectable = _injectable(parameters, names)
         self._annotated = {name for name, settled in self.injectable.items() if settled}
         self._variadic = [p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
@@ -180,13 +179,13 @@ class Target:
         """The arguments without those that a host injected."""
         own = arguments
         for name, value in arguments.items():
-            if name in self._annotated or is_injected(value):
+            if name in self._annotated or _is_injected(value):
                 own = {key: item for key, item in own.items() if key != name}
         for name in self._variadic:
             if type(rest := own.get(name)) is dict:
-                own = own | {name: {key: item for key, item in rest.items() if not is_injected(item)}}
+                own = own | {name: {key: item for key, item in rest.items() if not _is_injected(item)}}
             elif type(rest) is tuple:
-                own = own | {name: tuple(item for item in rest if not is_injected(item))}
+                own = own | {name: tuple(item for item in rest if not _is_injected(item))}
         return own
 
     def arguments(self, instance: Any, args: Args, kwargs: Kwargs, *, strict: bool = False) -> dict[str, Any]:
@@ -194,28 +193,18 @@ class Target:
 
         With `strict`, a call that does not fit raises TypeError. Otherwise the function is left to say so.
         """
-        binder = self._whole
-        if len(args) == binder.all_by_position and not kwargs and instance is None and not self.is_method:
-            named, index = {}, 0
-            for name in binder.positional:  # for a few names, half the cost of dict(zip())
-                named[name] = args[index]
-                index += 1  # noqa: SIM113
-            return named
-        if self._may_bind and instance is not None:
-            binder = self._bound
-        elif self.is_method:
-            binder, args = self._bound, args[1:]
-            kwargs = {name: value for name, value in kwargs.items() if name not in self._whole.positional[:1]}
+        is_bound = self._may_bind and instance is not None
+        if self.is_method and not is_bound:
+            args, kwargs = args[1:], {name: value for name, value in kwargs.items() if name not in self._positional[:1]}
+        has_self = is_bound or self.is_method
         try:
-            return binder.bind(args, kwargs)
-        except TypeError as error:
+            return (self._bind_after_self if has_self else self._bind)(*args, **kwargs)
+        except TypeError:
             if strict:
-                raise TypeError(f"{self.qualname}(): {error}") from None
-            return dict(zip(binder.positional, args, strict=False)) | kwargs
+                raise
+            return dict(zip(self._positional[has_self:], args, strict=False)) | kwargs
 
     def call_with(self, arguments: dict[str, Any]) -> tuple[Args, Kwargs]:
-        if list(arguments) == self._whole.positional:
-            return tuple(arguments.values()), {}
         bound = self.signature.bind_partial()
         bound.arguments.update(arguments)
         bound.apply_defaults()
@@ -245,9 +234,16 @@ class Target:
         return self._scope is other._scope and self._execution is other._execution
 
     def closes_over_the_same_as(self, other: "Target") -> bool:
-        # A module means to keep all that it makes. A function may just be making the same thing for a new request.
+        """Whether a factory was given the same things for both."""
+        # A module means to keep all that it makes. A function may just be making the same thing for a new request,
+        # so there objects count by their class alone.
         exactly = self.made_at_import and other.made_at_import
-        return same_closure(self.closure, other.closure, exactly=exactly)
+        if len(self.closure) != len(other.closure):
+            return not exactly  # a name that only the first had assigned
+        return all(
+            a is b or (type(a) is type(b) and (a == b if type(a) in _SCALARS else not exactly))
+            for a, b in zip(self.closure, other.closure, strict=True)
+        )
 
     @property
     def place(self) -> str:
@@ -255,27 +251,71 @@ class Target:
         return f"{self.qualname} ({code.co_filename}:{code.co_firstlineno})" if code else self.qualname
 
 
-class _Binder:
-    def __init__(self, parameters: list[inspect.Parameter]) -> None:
-        self.signature = inspect.Signature(parameters)
-        self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        self._simple = all(p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters)
-        self.all_by_position = len(parameters) if len(parameters) == len(self.positional) else None
-        self._names = {p.name for p in parameters}
-        self._defaults = [(p.name, p.default) for p in parameters if p.default is not p.empty]
+def closure_of(*functions: Any) -> list[Any]:
+    """What the functions close over. Take it at decoration, since they may go on to change it."""
+    values = []
+    for function in functions:
+        for cell in getattr(inspect.unwrap(function), "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # not yet assigned
+                values.append(cell.cell_contents)
+    return values
 
-    def bind(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
-        if self._simple:
-            named = dict(zip(self.positional, args))  # noqa: B905
-            named.update(kwargs)
-            if len(named) == len(args) + len(kwargs):
-                for name, default in self._defaults:
-                    named.setdefault(name, default)
-                if named.keys() == self._names:
-                    return named
-        bound = self.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return bound.arguments
+
+def same_code(first: Any, second: Any) -> bool:
+    first, second = (getattr(inspect.unwrap(f), "__func__", inspect.unwrap(f)) for f in (first, second))
+    return getattr(first, "__code__", type(first)) is getattr(second, "__code__", type(second))
+
+
+def _binder(parameters: list[inspect.Parameter], qualname: str) -> Callable[..., dict[str, Any]]:
+    """A function with these parameters, which returns its arguments by name. So Python itself does the binding.
+
+    It is compiled with stand-in names and then given the real ones, since a built-in's parameter may be a keyword.
+    """
+    real = {f"_{place}": parameter for place, parameter in enumerate(parameters)}
+    bare = inspect.Signature([inspect.Parameter(name, parameter.kind) for name, parameter in real.items()])
+    items = ", ".join(f"{parameter.name!r}: {name}" for name, parameter in real.items())
+    bind: FunctionType = eval(f"lambda {str(bare)[1:-1]}: {{{items}}}", {})
+    bind.__code__ = bind.__code__.replace(co_varnames=tuple(real[name].name for name in bind.__code__.co_varnames))
+    optional = [p for p in parameters if p.default is not p.empty]
+    bind.__defaults__ = tuple(p.default for p in optional if p.kind != p.KEYWORD_ONLY)
+    bind.__kwdefaults__ = {p.name: p.default for p in optional if p.kind == p.KEYWORD_ONLY}
+    bind.__qualname__ = qualname
+    return bind
+
+
+def _injectable(parameters: list[inspect.Parameter], scope: dict[str, Any]) -> dict[str, bool]:
+    """The parameters that look injected, each with whether its annotation settles that it is."""
+    found = {}
+    for parameter in parameters:
+        hint = parameter.annotation
+        if isinstance(hint, str):
+            with contextlib.suppress(Exception):  # it may be imported only for the type checker
+                hint = eval(hint, dict(scope))
+        settled = bool(re.search(_ANNOTATIONS, hint) if isinstance(hint, str) else _RESOLVED.search(repr(hint)))
+        if settled or _LIKELY.search(parameter.name) or _LIKELY.search(repr(hint)):
+            found[parameter.name] = settled
+    return found
+
+
+def _is_injected(value: Any) -> bool:
+    cls: Any = type(value)
+    if cls is dict:
+        return type(options := value.get("configurable")) is dict and "checkpoint_ns" in options
+    if cls is FunctionType:  # LangGraph's stream writer
+        return str(value.__module__).startswith("langgraph.")
+    try:
+        return _is_host_class(cls)
+    except TypeError:  # its metaclass made it unhashable
+        return _is_host_class.__wrapped__(cls)
+
+
+@functools.lru_cache(4096)
+def _is_host_class(cls: type) -> bool:
+    return any(
+        base.__name__ in names and f"{base.__module__}.".startswith(f"{module}.")
+        for base in cls.__mro__
+        for module, names in _HOST_CLASSES.items()
+    )
 
 
 def _module_frame() -> FrameType | None:

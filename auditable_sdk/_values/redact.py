@@ -87,11 +87,12 @@ _BEARER = re.compile(
     r"(?<=[Bb]earer )(?=[A-Za-z.-]{0,19}[\d_~+/=]|[\w.-]{20}|(?<=Bearer )[A-Za-z]{0,19}-)[\w.~+/=-]{8,}", re.ASCII
 )
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]*+:)([^\s/?#\"']+)(?=@)")
+_SCHEME = r"(?i:bearer|basic|token|api-?key|bot|negotiate|ntlm)[ ]"
 # What follows "password=". The group that matched is the secret, without its quotes.
 _VALUE = re.compile(
     r"""b?\\"((?:[^"\\\n]|\\(?!"))*+) | b?"((?:[^"\\\n]|\\.)*+) | b?'((?:[^'\\\n]|\\.)*+)
     | (\[[^\]]*+\]? | \{[^}]*+\}?)
-    | ((?:(?i:bearer|basic|token|api-?key|bot|negotiate|ntlm)[ ])?[^\s&"',;)}]++)""",
+    | ((?:SCHEME)?[^\s&"',;)}]++)""".replace("SCHEME", _SCHEME),
     re.VERBOSE,
 )
 _MORE_COOKIES = re.compile(r"""(?:;[ ]?[^\s;="']++=[^\s;"']*+)*+""")
@@ -115,7 +116,6 @@ _IDENTIFIER = re.compile(r"[a-z_]*")
 _NOTHING = {"", "none", "null", "true", "false", "[]", "{}"}
 # "Prior authorization: approved" is prose. "password: swordfish" is not.
 _EVERYDAY = {"authorization", "cookie", "cookies", "credential", "credentials", "creds", "secret", "secrets", "token"}
-_SCHEME = re.compile(r"\A(?i:bearer|basic|token|api-?key|bot|negotiate|ntlm)[ ]")
 _WORD = re.compile(r"[A-Za-z]{1,12}[.!?]?")
 _NAME_BEFORE = re.compile(r"[A-Za-z0-9_-]*\Z")
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+|[^\x00-\x7f]+")
@@ -148,6 +148,11 @@ def password_start(auth: str) -> int | None:
     return match.end() if len(auth) <= 8192 and (match := _AUTH.match(auth)) else None
 
 
+def without_scheme(secret: str) -> str:
+    """What follows "Bearer " or "Basic ", which is the part that an echo repeats."""
+    return re.sub(f"^{_SCHEME}", "", secret)
+
+
 def _is_value_key(name: str) -> bool:
     return name[-6:].lower().endswith(("value", "values"))
 
@@ -170,7 +175,7 @@ def _masked(text: str, spans: Spans, mask: Callable[[str], str], known: list[str
     for begin, end in spans:
         if begin >= done and not _MASKED.match(text, begin):
             if known is not None and not _WORD.fullmatch(text, begin, end):
-                track(_SCHEME.sub("", text[begin:end]), known)
+                track(without_scheme(text[begin:end]), known)
             parts += [text[done:begin], mask(text[begin:end])]
             done = end
     return "".join(parts) + text[done:]
@@ -380,7 +385,9 @@ class Redactor:
     def _in_elements(self, text: str) -> Spans:
         for match in _ELEMENT.finditer(text):
             begin, content = match.start(match.lastindex or 0), (match[2] or match[3]).rstrip()
-            if content.lower() not in _NOTHING and self.hides(match[1], int(content) if _is_count(content) else content):
+            if content.lower() not in _NOTHING and self.hides(
+                match[1], int(content) if _is_count(content) else content
+            ):
                 yield begin, begin + len(content)
 
     def _in_sql(self, text: str) -> Spans:
@@ -431,11 +438,6 @@ def track(secret: str, known: list[str], *, as_written: bool = False) -> None:
         spellings |= {repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(data), quote(data, ""), quote_plus(data)}
     known += sorted(spellings.difference(known))
     known.sort(key=len, reverse=True)
-
-
-def merged(known: list[str], more: Iterable[str]) -> list[str]:
-    """Longest first, so that a secret inside another cannot split it."""
-    return sorted(dict.fromkeys([*known, *more]), key=len, reverse=True)
 
 
 active = Redactor()  # `configure` replaces it

@@ -196,7 +196,7 @@ def test_other_mistakes_fail_at_decoration():
             mistake()
 
 
-def test_source_must_be_callable_without_an_instance():
+def test_source_may_be_a_bound_or_static_method_and_an_unbound_one_needs_an_instance():
     class Bank:
         def balance(self, team):
             return 5
@@ -210,9 +210,10 @@ def test_source_must_be_callable_without_an_instance():
         def fee(team):
             return 7
 
-    for unbound in Bank.balance, vars(Bank)["rate"], functools.cache(Bank.balance):
-        with pytest.raises(TypeError, match="decorate the bound method"):
-            audit.source("balance/{team}")(unbound)
+    for number, unbound in enumerate([Bank.balance, vars(Bank)["rate"], functools.cache(Bank.balance)]):
+        audit.source(f"unbound-{number}/{{team}}")(unbound)
+        with pytest.raises(audit.ActionRefused, match="is a method, and"):
+            state_seen(f"unbound-{number}/{{x}}", "ops")
     audit.source("balance/{team}")(Bank().balance)
     audit.source("rate/{team}")(Bank.rate)
     assert [state_seen(name + "/{x}", "ops") for name in ("balance", "rate", "fee")] == [5, 6, 7]

@@ -6,7 +6,7 @@ import itertools
 from decimal import Decimal
 
 import auditable_sdk as audit
-from auditable_sdk._tracing import decorators, span
+from auditable_sdk._tracing import tool_calls
 from auditable_sdk._values import encode
 
 SECRET = "Zq7Dummy4Tests9Only"
@@ -43,11 +43,11 @@ def exercise():
 
 
 def test_records_are_the_same_either_way(ledger, monkeypatch):
-    begun = []
-    monkeypatch.setattr(decorators, "begin", lambda *args: begun.append(1) or span.begin(*args))
+    begun, begin = [], tool_calls.ToolCall.begin
+    monkeypatch.setattr(tool_calls.ToolCall, "begin", lambda *args: begun.append(1) or begin(*args))
     exercise()
     with_shortcut = len(begun)
-    monkeypatch.setattr(decorators, "shortened", lambda tool, long_way, finish: long_way)
+    monkeypatch.setattr(tool_calls, "_shortened", lambda tool, long_way, finish: long_way)
     exercise()
     assert with_shortcut < len(begun) - with_shortcut - 50  # so it was taken
     rows = audit.query("""

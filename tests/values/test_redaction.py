@@ -17,9 +17,8 @@ from hypothesis import strategies as st
 import auditable_sdk as audit
 import support
 from auditable_sdk._values import encode
-from auditable_sdk._values.encode import capture
+from auditable_sdk._values.encode import MAX_CHARACTERS, Walk, capture
 from auditable_sdk._values.redact import TOKENS, Redactor
-from auditable_sdk._values.walk import MAX_CHARACTERS, Walk
 from support import allow, column
 
 CORE = "Zq7Dummy4Tests9Only2Xw5Abc8Def3Gh"
@@ -313,7 +312,8 @@ def leak_everywhere(secret):
         balance[0] = 1
         list(audit.tool(stream)(secret))
         for function in observed, gated:
-            for mode in "ok", "ok", "raise", "raise", "block", "review", "crash":
+            # An action in doubt keeps the resources that it writes, so that one comes last.
+            for mode in "ok", "ok", "block", "review", "crash", "raise", "raise":
                 with contextlib.suppress(*expected), audit.step("turn"):
                     outer(mode, function)
     audit.sweep()
@@ -325,7 +325,7 @@ def test_secret_reaches_the_function_and_no_file_of_the_ledger(sidecar, caplog, 
     assert leak_everywhere(secret) == [secret] * 9
     with audit.run(SHAPED, agent=SHAPED), audit.step(SHAPED, model=SHAPED):
         pass
-    assert support.statuses() == ["committed", "in_doubt", "blocked", "pending_review", "blocked"]
+    assert support.statuses() == ["committed", "blocked", "pending_review", "blocked", "in_doubt"]
     assert "is [redacted] right?" in support.open_reviews()
     running = support.all_bytes(sidecar.dir)
     support.verified()

@@ -11,9 +11,8 @@ import types
 import pytest
 
 import auditable_sdk as audit
-from auditable_sdk._values.encode import capture, describe
+from auditable_sdk._values.encode import Walk, capture, describe
 from auditable_sdk._values.redact import Redactor
-from auditable_sdk._values.walk import Walk
 from support import column
 
 X = "Zq81mmT0aa"
@@ -151,7 +150,7 @@ ORDINARY = [
     *("git config user.name ann", "npm config set password $PASSWORD", ["config", "password", "email"]),
     *("<password></password>", "<token_count>5</token_count>", "<pass>12</pass>", "login <user> <password> [host]"),
     *("Unexpected token '<' in JSON", "Rows are identified by 'id'.", "You can pass 'all'.", "PASSWORD NULL"),
-    *("print('Your password ', 'is weak')", "The password's owner isn't here.", "select 'password', 'a' from t"),
+    *("print('Your password ' + state + '.')", "The password's owner isn't here.", "select 'password', 'a' from t"),
     *("4242.4242.4242.4241", "1.4242.4242.4242.4242", "192.168.100.200", "4242.4242 4242.4242"),
     {"pass_count": 3, "passenger": "Ann", "bypass": "a", "compass": "N", "boarding_pass": "AB123", "passport": "X1"},
     *({"pass": 12, "fail": 1}, {"pass": True}, {"first_pass": "done"}, "--- PASS: TestRefund", "pass=12 fail=1"),
