@@ -33,6 +33,7 @@ OTHER_BLOCKS = {
     "guarantees.md": ["mermaid"],
     "README.md": ["sh", "text"],  # `make demo` is examples/test_demo.py
     "airline.md": ["sh"],
+    "architecture.md": ["mermaid"],
     "console.md": ["sh"],
     "export.md": ["sh"],
     "fleet.md": ["sh"],  # installing, and an address
@@ -282,3 +283,13 @@ def test_the_readmes_first_example_runs_when_installed_outside_the_checkout(side
     where = "import auditable_ledger, auditable_sdk; print(auditable_ledger.__path__[0], auditable_sdk.__path__[0])"
     for package in run(home / "bin" / "python", "-c", where).split():
         assert package.startswith(str(home)) and "py.typed" in os.listdir(package)
+
+
+def test_the_architecture_page_names_only_files_and_functions_that_exist():
+    text = (DOCS / "architecture.md").read_text()
+    homes = ROOT, ROOT / "auditable_sdk", ROOT / "ledger" / "auditable_ledger", ROOT / "tests" / "support"
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", text)
+    assert len(paths) > 30 and [path for path in paths if not any((home / path).exists() for home in homes)] == []
+    steps = re.findall(r"^\| \d\. [^|]+\| `(\w+)`", text, re.M)
+    source = (ROOT / "auditable_sdk" / "_gate" / "call.py").read_text()
+    assert len(steps) == 6 and all(f"async def {name}(" in source for name in steps)

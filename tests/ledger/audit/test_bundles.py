@@ -213,7 +213,7 @@ def test_a_hostile_bundle_is_refused_in_little_memory(made, monkeypatch):
 def test_fields_are_counted_wherever_the_file_is_cut_into_pieces(texts, size):
     data = json.dumps([{text: text} for text in texts], ensure_ascii=False).encode()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(saved, "_PIECE_BYTES", size)
+        patch.setattr(parsing, "_PIECE_BYTES", size)
         assert parsing._count_fields(saved.utf8_of(data.decode().encode("utf-16"), 9999), 999) == len(texts)
 
 
