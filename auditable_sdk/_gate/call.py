@@ -1,13 +1,14 @@
 """A gated call, from top to bottom: lease, look up, judge, record the intent, act, record the outcome.
 
-Why a key cannot pay twice:
+Why an enforcing gate cannot pay twice for a key:
 
 1. The function runs only after `record_intent`, which returns once the ledger has the action on disk as `running`.
-2. The ledger admits that record only if no other action holds the key. Otherwise it raises `Conflict`.
-3. A key is freed only when its action is `blocked` or `failed`, and `failed` takes proof that nothing happened.
-   A call that crashes, or raises anything else, leaves its action `in_doubt`, and that keeps the key.
+2. The ledger admits that record only if no other action holds the key, and this action has not moved since it was
+   looked up. Otherwise it raises `Conflict`, and the call looks again.
+3. An action that has run gives its key up only by being `failed`, which takes someone's word that nothing happened.
+   Any other error leaves it `in_doubt`. So does a crash, which the sidecar sees when the call's `alive` lease goes.
 
-The lease on the key only saves a second caller from finding this out the hard way.
+The lease on the key only spares a second caller the conflict. `docs/architecture.md` has the whole argument.
 """
 
 import contextlib
@@ -117,18 +118,20 @@ async def call(runner: Runner, gate: Gate, wrapped: Any, instance: Any, args: Ar
         return ending
 
 
-async def enforce(runner: Runner, request: Request, function: Callable[[], Any], only: str | None = None) -> Ending:
-    """With `only`, nothing happens unless the call proves to be that approved action."""
+async def enforce(
+    runner: Runner, request: Request, function: Callable[[], Any], approved_id: str | None = None
+) -> Ending:
+    """A sweep gives `approved_id`, and then nothing happens unless the call proves to be that approved action."""
     gate, began, pause = request.gate, time.monotonic(), _FIRST_PAUSE
     timeout = gate.lease_timeout
     while True:
         try:
-            # 1. Lease the key and the resources.
-            with await scope.acquire(runner, [*request.leases, alive(request.span.id)], timeout) as held:
+            # 1. Lease the key and the resources. The `alive` lease shows the sidecar that this call has not died.
+            with await scope.acquire(runner, [*request.leases, alive(request.span.id)], timeout) as lease:
                 faults.point("gate.leased")
-                if (held.waited or pause > _FIRST_PAUSE) and (name := request.given.changed()):
+                if (lease.waited or pause > _FIRST_PAUSE) and (name := request.given.changed()):
                     raise ArgumentsChanged(name, while_judged=False)
-                done = await _under_lease(runner, request, function, only)
+                done = await _under_lease(runner, request, function, approved_id)
             if isinstance(done, Ending):
                 return done
             request = done
@@ -144,15 +147,15 @@ async def enforce(runner: Runner, request: Request, function: Callable[[], Any],
 
 
 async def _under_lease(
-    runner: Runner, request: Request, function: Callable[[], Any], only: str | None
+    runner: Runner, request: Request, function: Callable[[], Any], approved_id: str | None
 ) -> Ending | Request:
     """Returns a wider request if the policy read resources that are not leased."""
     for _ in range(_RACES):
-        with contextlib.suppress(Conflict):  # someone else has just moved the action, or taken its key: look again
+        try:
             # 2. Look up the key, and whatever else the ledger knows that bears on the call.
             seen = await look_up(runner, request)
             prior = seen.prior
-            if only and not (prior and prior.id == only and prior.status == "approved"):
+            if approved_id and not (prior and prior.id == approved_id and prior.status == "approved"):
                 return Ending()
             if prior and not _is_to_be_judged(prior, seen):
                 if ending := await _repeat(runner, request, prior, seen):
@@ -167,17 +170,19 @@ async def _under_lease(
             if wider := request.also_reading(judgement.consulted):
                 return wider
             if judgement.verdict is not Verdict.ALLOW:
-                return await _refuse(runner, judgement, is_a_sweeps=bool(only))
+                return await _refuse(runner, judgement, is_a_sweeps=bool(approved_id))
 
             # 4. Record the intent.
             await record_intent(runner, judgement)
-            if name := request.given.changed():
-                why = f"its argument {name} changed while it was being judged"
-                await journal.write_outcome(runner, journal.never_started(judgement, why))
-                raise ArgumentsChanged(name, while_judged=True)
+        except Conflict:  # someone else has just moved the action, or taken its key
+            continue
+        if name := request.given.changed():
+            why = f"its argument {name} changed while it was being judged"
+            await journal.write_outcome(runner, journal.never_started(judgement, why))
+            raise ArgumentsChanged(name, while_judged=True)
 
-            # 5. Act, and 6. record the outcome.
-            return await record_outcome(runner, judgement, await act(runner, request, judgement.action, function))
+        # 5. Act, and 6. record the outcome. Nothing from here on is tried again.
+        return await record_outcome(runner, judgement, await act(runner, request, judgement.action, function))
     raise request.refusal(ResourceBusy, "others kept changing this action. Retry.")
 
 
@@ -312,7 +317,7 @@ async def shadow(runner: Runner, request: Request, function: Callable[[], Any]) 
                 # The key is claimed, so that a retry which spans the switch to enforcing does not act again.
                 with contextlib.suppress(Conflict):
                     await record_intent(runner, judgement, timeout)
-            if not request.span.announced:
+            if not request.span.announced:  # no intent is on record yet
                 reason = f"the key {request.key} was already used, so an enforcing gate would not have run this again"
                 unkeyed = replace(request, key_digest=None)
                 judgement = replace(judgement, request=unkeyed, verdict=Verdict.BLOCK, reason=reason)

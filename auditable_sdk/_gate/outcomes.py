@@ -65,6 +65,7 @@ class Host(Protocol):
     def is_clean(self, error: BaseException) -> bool: ...
 
 
+# Set by an instrumented MCP server while it serves a request.
 host: ContextVar[Host | None] = ContextVar("auditable_gate_host", default=None)
 
 

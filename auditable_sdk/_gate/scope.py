@@ -57,7 +57,7 @@ class entered:
             pass  # the collector closes an abandoned coroutine in another context, which we never changed
 
 
-class Held(entered):
+class Lease(entered):
     """Leases that are held until the block ends, and that gates inside it may re-enter."""
 
     def __init__(self, client: Client, holder: Holder, waited: bool) -> None:
@@ -90,7 +90,7 @@ async def acquire(
     *,
     settling: bool = False,
     patience: float | None = None,
-) -> Held:
+) -> Lease:
     """Take all the leases, holding none of them while it waits. Leaving the result frees them.
 
     In a fleet, `settling` borrows those of an unreachable host's action, and `patience` is for a silent ledger.
@@ -118,7 +118,7 @@ async def acquire(
                 raise Leased(taken, f"stayed leased for {timeout:g} s to {by}")
             await runner.sleep(min(pause * _jitter.uniform(0.5, 1.5), left))
             pause = min(pause * 1.5, 0.01)
-        return Held(client, holder, waited=pause > _FIRST_PAUSE)
+        return Lease(client, holder, waited=pause > _FIRST_PAUSE)
     except BaseException:
         client.release(holder)
         raise

@@ -131,7 +131,7 @@ async def _call_again(runner: Runner, recorded: Recorded) -> str | None:
         function = functools.partial(gate.target.function, *receiver.values(), *args, **kwargs)
         try:
             with scope.entered(request.frame(), scope.Scope()):
-                ending = await enforce(runner, request, function, only=stored.id)
+                ending = await enforce(runner, request, function, approved_id=stored.id)
         except ArgumentsChanged as changed:
             return f"{changed}, {again}"
         except LedgerUnavailable:

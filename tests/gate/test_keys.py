@@ -266,3 +266,18 @@ def test_clean_errors_do_not_cover_a_refusal_that_left_an_inner_gate_in_doubt(le
         settle()
     assert isinstance(refusal.value.doubt, audit.ActionInDoubt)
     assert statuses() == ["in_doubt", "in_doubt", "blocked"]
+
+
+def test_a_shadow_repeat_keeps_the_key_when_the_first_call_then_fails(ledger):
+    paid = []
+
+    def pay(id):
+        paid.append(id)
+        if len(paid) == 1:
+            shadowed(id)
+            raise PermissionError
+
+    shadowed = audit.gate(policy=allow, key="{id}", mode="shadow", clean_errors=PermissionError, name="s")(pay)
+    pytest.raises(PermissionError, shadowed, 1)
+    pytest.raises(audit.KeyConflict, audit.gate(policy=allow, key="{id}", name="e")(lambda id: paid.append(id)), 1)
+    assert statuses() == ["failed", "committed"] and paid == [1, 1]

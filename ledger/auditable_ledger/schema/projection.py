@@ -214,7 +214,7 @@ def _change(db: Connection, record: Record, change: Change, detail: Detail) -> N
     if body.kind == "compensation" and record.payload and record.payload.states:
         new["compensation_seq"] = record.seq
 
-    if change.status == "failed" and status == "in_doubt":
+    if change.status == "failed" and (status == "in_doubt" or change.was == "running"):  # older records have no `was`
         _pass_key_on(db, first_seq)
     if row is None:
         new |= {"action_id": change.id, "seq": record.seq}
@@ -228,7 +228,7 @@ def _change(db: Connection, record: Record, change: Change, detail: Detail) -> N
 
 
 def _pass_key_on(db: Connection, seq: int | None) -> None:
-    """A shadow gate runs a repeat even while the first call is in doubt. If that failed, the key is the repeat's."""
+    """A shadow gate runs a repeat even before the first call has an outcome. If that fails, the key is the repeat's."""
     db.execute(
         """UPDATE actions SET key_digest = (SELECT key_digest FROM actions WHERE seq = ?1) WHERE seq = (
             SELECT seq FROM actions WHERE seq > ?1 AND shadow <> 0 AND status <> 'failed'

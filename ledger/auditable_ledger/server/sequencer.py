@@ -193,14 +193,14 @@ class Writer(abc.ABC):
         if now is None:
             if kind != "action" or change.rev != 0:
                 return f"action {change.id} is not in the ledger"
-        elif change.rev is None:
+        elif change.rev is None:  # an outcome, which only the step that recorded the intent may report
             if change.holder != now.holder or not states.holder_may_report(now.status, change.status):
                 return f"action {change.id} is already {now.status}"
-        elif change.rev != now.rev:
+        elif change.rev != now.rev:  # of two callers who saw the same action, only the first moves it
             return f"action {change.id} has moved on, and is now {now.status}"
         if fault := states.fault(now.status if now else states.NEW, change.status, kind):
             return f"action {change.id} is {now.status if now else 'not in the ledger'}, and {fault}"
-        if kind == "action" and change.status not in states.FREES_KEY:
+        if kind == "action" and change.status not in states.FREES_KEY:  # it claims the key
             store, args_digest = self.store, change.args_digest or ""
             other = questions.owner_of_key(store, change.key_digest, args_digest) if change.key_digest else None
             if other is None and not detail.key and change.status == "pending_review" and now is None:
