@@ -1,7 +1,7 @@
-"""Read recorded runs from a file, however it was saved."""
+"""Read recorded runs from a file of JSON or JSON Lines, which may be gzipped."""
 
-import codecs
 import gzip
+import io
 import json
 import math
 import re
@@ -98,13 +98,11 @@ def _contents(path: Path) -> bytes:
 
 
 def _decoded(data: bytes) -> str:
-    encoding = json.detect_encoding(data.removeprefix(codecs.BOM_UTF8))
     try:
-        text = data.decode(encoding)
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise BadInput(f"line {line}: the text is not valid {encoding.upper()}. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        line, encoding = error.object.count(b"\n", 0, error.start) + 1, error.encoding.upper()
+        raise BadInput(f"line {line}: the text is not valid {encoding}. Save the file as UTF-8.") from None
 
 
 def _values(text: str) -> Iterator[tuple[int, Any]]:

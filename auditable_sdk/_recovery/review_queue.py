@@ -1,14 +1,12 @@
 """What a reviewer is shown: the call, what the agent saw, what is true now, and the difference."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
 import msgspec
 
-from auditable_ledger import clock
-from auditable_ledger.schema.tables import WAITING
+from auditable_ledger import queries, states
 from auditable_ledger.tlog.record import decode_states
 
 from .._config.settings import query
@@ -21,16 +19,7 @@ from .._values.diff import describe_changes
 from .._values.encode import capture_text
 from .review import can_reverse
 from .rewind import Live, Obstacle
-
-IN_DOUBT = "in_doubt", "compensation_failed"
-DOUBTFUL = f"{WAITING} AND status IN {IN_DOUBT}"  # SQLite uses a partial index only if its condition is repeated
-# These wait for a person too, though only a sweep or a retry would open their reviews.
-UNASKED = f"""{DOUBTFUL}
-    AND NOT EXISTS (SELECT 1 FROM reviews WHERE action_id = actions.action_id AND decision IS NULL)"""
-
-_WAITING = f"""SELECT seq, action_id, r.reason, opened_at, states, 0 AS unasked
-FROM reviews AS r LEFT JOIN payloads USING (seq) WHERE decision IS NULL
-UNION ALL SELECT seq, action_id, error, changed_at, NULL, 1 FROM actions WHERE {UNASKED} ORDER BY 1"""
+from .statuses import DOUBTS
 
 
 @dataclass(frozen=True)
@@ -57,20 +46,9 @@ class Review:
     obstacle: str | None
 
 
-def standing(action: Mapping[str, Any]) -> str:
-    """The status in a row of `actions`, unless that would mislead."""
-    if action["status"] == "approved" and (action["approved_until"] or "") <= clock.now():
-        return "expired"
-    return "reversal pending" if action["status"] == "committed" and action["rejected"] else str(action["status"])
-
-
-def doubt_of(status: str) -> str:
-    return f"nobody knows whether {'it' if status == 'in_doubt' else 'its reversal'} happened"
-
-
 def answers(status: str, *, in_review: bool, reversible: bool | None) -> list[str]:
     """The decisions that apply. To resolve a committed action is to say that it was reversed by hand."""
-    if status in IN_DOUBT:
+    if status in states.IN_DOUBT:
         return ["resolve"]
     if status != "committed":
         return ["approve", "reject"] * in_review
@@ -84,7 +62,7 @@ def digest(state: Moment) -> str:
 
 def open_reviews() -> list[Review]:
     """All that waits for a person, oldest first. The live state is read where the gate and sources are imported."""
-    rows = query(_WAITING)
+    rows = query(queries.actions.QUEUE)
     if not rows:
         return []
     found = _with_live_states([row["action_id"] for row in rows])
@@ -116,7 +94,7 @@ async def _live_state(live: Live, recorded: Recorded) -> Moment | str:
 
 def _review(recorded: Recorded, row: dict[str, Any], state: Moment | str) -> Review:
     stored, moments, snapshot = recorded.stored, recorded.moments, recorded.moments["snapshot"]
-    reason = joined(doubt_of(stored.status), row["reason"]) if row["unasked"] else row["reason"]
+    reason = joined(DOUBTS[stored.status][0], row["reason"]) if row["unasked"] else row["reason"]
     last_recorded = decode_states(row["states"] or "{}").get("now") or moments.get("after") or moments["before"]
     latest = last_recorded if isinstance(state, str) else state
     return Review(

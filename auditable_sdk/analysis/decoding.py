@@ -1,4 +1,4 @@
-"""Turn a file into text, however an editor, a spreadsheet or a shell saved it."""
+"""Read a text file, which may be gzipped."""
 
 import gzip
 import io
@@ -17,13 +17,8 @@ def decoded(file: IO[bytes], most_bytes: int = 64 << 20) -> str:
             raise ValueError(f"the gzip data is damaged or cut short ({error}). Copy the file again.") from None
     if len(data) > most_bytes:
         raise ValueError(f"the file holds more than {most_bytes >> 20} MB. Split it.")
-    encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding)
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        # Windows' own encoding, unless the rest shows the file to be binary, or UTF-8 with a damaged part.
-        if encoding != "utf-8" or b"\0" in data or not data.decode(errors="ignore").isascii():
-            line = data.count(b"\n", 0, error.start) + 1
-            raise ValueError(f"line {line}: this is not {error.encoding.upper()} text. Save it as UTF-8.") from None
-        text = data.decode("cp1252", "replace")
-    return text.lstrip("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line}: this is not {error.encoding.upper()} text. Save it as UTF-8.") from None

@@ -7,17 +7,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import blake2b
-from typing import Any
 
+from auditable_ledger import queries
+from auditable_ledger.queries import Row, first
 from auditable_ledger.reader import Query
 from auditable_ledger.tlog.record import Grade, decode_detail, decode_states
 
+from .._recovery.statuses import DOUBTS
 from .._values.diff import describe_changes
-from . import run_queries
 from .run_findings import Finding, Severity, brief, finding, from_steps, is_outside
 from .trace import Dependency, Step, Trace
 
-Row = dict[str, Any]
 _Event = tuple[str, bool, int, str, str]  # when, whether a write, the step (-1 in another run), resource, run
 
 
@@ -34,21 +34,21 @@ class Upstream:
 
 def version(query: Query, run_id: str) -> object:
     """Cheap to ask, and different once more of the run is recorded. None if there is no such run."""
-    return next((tuple(row.values()) for row in list(query(run_queries.VERSION, {"run": run_id}))), None)
+    return tuple(first(query, queries.runs.VERSION, run_id).values()) or None
 
 
 class RecordedRun:
     def __init__(self, query: Query, run_id: str) -> None:
-        self._query, self._run = query, {"run": run_id}
+        self._query, self._run = query, [run_id]
         self._steps: list[Step] = []
         self._idx: dict[str, int] = {}
         self.trace = Trace(self._steps, run_id)
         self.upstream: list[Upstream] = []
         self._read_steps()
-        self.erased: int = sum(row["steps"] for row in query(run_queries.ERASED, self._run))
+        self.erased = sum(row["kind"] != "audit" for row in query(queries.steps.ERASED, self._run))
         self._events = self._read_touches()
         self._judged: set[int] = set()
-        self._gate_findings = [found for row in self._rows(run_queries.ACTIONS) for found in self._read_action(row)]
+        self._gate_findings = [found for row in self._rows(queries.actions.JUDGED) for found in self._read_action(row)]
 
     def findings(self) -> list[Finding]:
         return [*self._gate_findings, *self._overwritten(), *from_steps(self._steps, self._judged)]
@@ -58,7 +58,7 @@ class RecordedRun:
         return (row for row in self._query(sql, self._run) if row["step_id"] in self._idx)
 
     def _read_steps(self) -> None:
-        for row in self._query(run_queries.STEPS, self._run):
+        for row in self._query(queries.steps.AS_BEGUN, self._run):
             step = Step(row["kind"], row["name"], row["agent"], row["status"], error=row["error"])
             step.args, step.result = _digest(row["args"]), _digest(row["result"])
             step.step_id, step.parent = row["step_id"], self._idx.get(row["parent_id"])
@@ -70,9 +70,9 @@ class RecordedRun:
         touched: dict[tuple[int, str], dict[str, None]] = defaultdict(dict)
         links: dict[int, dict[tuple[str, str | None], Grade]] = defaultdict(dict)
         merged: dict[str, dict[tuple[str, str], Grade]] = defaultdict(dict)
-        for row in self._rows(run_queries.EDGES):
+        for row in self._rows(queries.resources.EDGES):
             links[self._idx[row["step_id"]]][row["depends_on"], row["resource"] or None] = row["grade"]
-        for row in self._rows(run_queries.TOUCHES):
+        for row in self._rows(queries.resources.TOUCHES):
             idx, resource = self._idx[row["step_id"]], row["resource"]
             touched[idx, row["mode"]][resource] = None
             if is_outside(resource):
@@ -82,7 +82,7 @@ class RecordedRun:
             elif row["writer"]:
                 links[idx].setdefault((row["writer"], resource), row["grade"])
         for resource, reads in merged.items():
-            for reader, at, writers in _merged_writers(self._query(run_queries.HISTORY, [resource])):
+            for reader, at, writers in _merged_writers(self._query(queries.resources.HISTORY, [resource])):
                 for writer in writers if (reader, at) in reads else ():
                     links[self._idx[reader]].setdefault((writer, resource), reads[reader, at])
         for (idx, mode), resources in touched.items():
@@ -95,7 +95,7 @@ class RecordedRun:
         step, inside = self._steps[idx], []
         for (step_id, resource), grade in grades.items():
             if (on := self._idx.get(step_id)) is None:
-                for other in self._query(run_queries.OTHER, self._run | {"step": step_id}):
+                if (other := first(self._query, queries.steps.BRIEF, step_id)) and other["run_id"] != self.trace.id:
                     self.upstream.append(Upstream(idx, resource, other["run_id"], step_id, other["name"]))
                 continue
             inside.append(Dependency(on, grade, resource))
@@ -129,8 +129,8 @@ class RecordedRun:
                 yield finding("stale_read", severity, idx, step, message, read.resource, seen_at, action)
         if row["shadow"] and row["verdict"] not in (None, "ALLOW"):
             yield finding("refusal", "warning", idx, step, f"ran in shadow mode, but its gate objects: {reason}")
-        if status in ("in_doubt", "compensation_failed"):
-            what = "may or may not have happened" if status == "in_doubt" else "could not be reversed"
+        if status in DOUBTS:
+            _, what = DOUBTS[status]
             yield finding("effect_in_doubt", "error", idx, step, f"{what}: {brief(row['error'] or step.error)}")
         elif status == "compensated":
             yield finding("reversal", "warning", idx, step, f"was reversed after its commit: {reason}")
@@ -141,7 +141,8 @@ class RecordedRun:
         if not any(is_write for _, is_write, *_ in events):
             return
         others = [
-            (row["at"], True, -1, row["resource"], row["run_id"]) for row in self._query(run_queries.OTHERS, self._run)
+            (row["at"], True, -1, row["resource"], row["run_id"])
+            for row in self._query(queries.resources.OVERWRITES, self._run)
         ]
         readers: dict[str, dict[str | None, int]] = defaultdict(dict)
         moved: dict[str | None, dict[str, tuple[int, str]]] = defaultdict(dict)

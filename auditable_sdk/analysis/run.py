@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import IO, Any
 
-from auditable_ledger import reader
+from auditable_ledger import queries, reader
 
 from .._config import settings
 from .._config.settings import catch_up
@@ -123,8 +123,8 @@ def _recorded(run_id: str) -> RunReport:
             raise LookupError(f"the ledger in {ledger} has no run called {run_id!r}. `auditable runs` lists them.")
         recorded = RecordedRun(query, run_id)
         report = _report(recorded.trace, "ledger", graph_of(recorded.trace), recorded.findings())
-        for run in list(query("SELECT status FROM runs WHERE run_id = ? AND status IS NOT NULL", [run_id])):
-            report = replace(report, in_progress=run["status"] == "running")
+        if status := queries.first(query, queries.runs.BY_ID, run_id).get("status"):
+            report = replace(report, in_progress=status == "running")
     notes = []
     if recorded.erased:
         notes.append(f"Steps that were erased: {recorded.erased}. Their edges and findings may be missing.")

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from auditable_ledger import queries
+
 from .._config import settings
 from .._config.settings import query
 from .._gate import journal
@@ -66,14 +68,12 @@ class Composite(Check):
 
     def assess_run(self, run_id: str) -> CompositeReport:
         """Assess each gated call of a run. With no auditors, combine the reports that the run recorded."""
-        if not query("SELECT 1 FROM runs WHERE run_id = ?", [run_id]):
+        if not query(queries.runs.BY_ID, [run_id]):
             ledger = settings.client().directory.shown
             raise LookupError(f"there is no run {run_id!r} in {ledger}. See `auditable runs`.")
         if not self.auditors:
             return self.combine(_recorded_reports(run_id))
-        ids = [
-            row["action_id"] for row in query("SELECT action_id FROM actions WHERE run_id = ? ORDER BY seq", [run_id])
-        ]
+        ids = [row["action_id"] for row in query(queries.actions.IDS_OF_RUN, [run_id])]
         with journal.reaching_ledger():
             actions = [Recorded(stored) for stored in settings.client().load(ids) if stored.intent]
         return self.combine(report for action in actions for report in self._reports(recorded_facts(action)))
@@ -97,9 +97,8 @@ class Composite(Check):
 
 
 def _recorded_reports(run_id: str) -> list[Report]:
-    sql = "SELECT name, result FROM steps WHERE run_id = ? AND kind = ? AND result IS NOT NULL ORDER BY seq"
     found = []
-    for row in query(sql, [run_id, STEP_KIND]):
+    for row in query(queries.steps.RESULTS_OF_KIND, [run_id, STEP_KIND]):
         if row["name"] in (*SPANS, COMPOSITE):
             result = json.loads(row["result"])
             found += [Report(**fields) for fields in (result["reports"] if row["name"] == COMPOSITE else [result])]

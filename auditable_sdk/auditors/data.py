@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
 
-from auditable_ledger import clock
+from auditable_ledger import clock, queries
 
 from .._config import settings
 from .._config.settings import Duration, query, seconds
@@ -51,8 +51,7 @@ class DataAuditor(Auditor):
 
     def fit_gate(self, gate: str, *, detector: Any = None, false_alarms: float = 0.01) -> Self:
         """Fit to the states on which the named gate's latest committed actions ran."""
-        sql = "SELECT action_id FROM actions WHERE gate = ? AND status = 'committed' ORDER BY seq DESC LIMIT ?"
-        ids = [row["action_id"] for row in query(sql, [gate, _MOST_FITTED])]
+        ids = [row["action_id"] for row in query(queries.actions.LATEST_COMMITTED, [gate, _MOST_FITTED])]
         if not ids:
             raise ValueError(f"the ledger has no committed action of a gate called {gate!r}. See the `actions` table.")
         with journal.reaching_ledger():

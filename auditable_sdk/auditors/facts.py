@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from auditable_ledger import clock
+from auditable_ledger import clock, queries
 from auditable_ledger.tlog.record import Decision
 
 from .._config import settings
@@ -18,9 +18,6 @@ from .._gate.action import Action, State
 from .._gate.judge import Judgement
 from .._gate.recorded import Recorded, load_one
 from .._values.unavailable import Unavailable, required
-
-_SPENT = """SELECT cost FROM actions WHERE run_id = ?1 AND action_id <> ?2 AND (?3 IS NULL OR intent_seq < ?3)
-    AND cost IS NOT NULL AND status IN ('running', 'committed', 'in_doubt', 'compensating', 'compensation_failed')"""
 
 
 @dataclass
@@ -37,7 +34,7 @@ class Facts:
 
     def spent(self) -> Decimal:
         """What the run's earlier actions cost, unless they are known not to stand."""
-        rows = query(_SPENT, [self.run, self.action_id, self.seq]) if self.run else []
+        rows = query(queries.actions.COSTS, [self.run, self.action_id, self.seq]) if self.run else []
         return sum((abs(Decimal(repr(row["cost"]))) for row in rows), Decimal(0))
 
 

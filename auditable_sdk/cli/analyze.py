@@ -7,16 +7,14 @@ import sys
 
 import click
 
-from .._config.settings import seconds
 from ..analysis.following import follow
 from ..analysis.run import RunReport, analyze_file, analyze_run
 from ..analysis.run_findings import Finding
 from ..analysis.trace import Adapter, TraceError
 from ..report import run_text
 from . import output
-from .common import BadInput
+from .common import BadInput, bad_input, ledger_to_show, parsed_duration
 from .objects import import_object
-from .reading import ledger_to_show
 from .severities import exit_if_reached, fail_on_option
 
 _FILE_ENDINGS = ".json", ".jsonl", ".ndjson", ".gz"
@@ -58,7 +56,7 @@ def analyze(
     if is_file:
         reports = _from_file(target, format_name, only, top, as_json)
     elif format_name or only:
-        raise BadInput(f"there is no file {output.text(target)}, and --format and --run are for files.")
+        raise BadInput(f"there is no file {target}, and --format and --run are for files.")
     elif following:
         reports = _follow(target, idle, as_json)
     else:
@@ -76,35 +74,29 @@ def _from_ledger(run_id: str) -> RunReport:
         return analyze_run(run_id)
     except (LookupError, BadInput) as error:
         if os.path.isdir(run_id):
-            raise BadInput(
-                f"{output.text(run_id)} is a directory. Name one file in it, or pipe them all to `analyze -`."
-            ) from None
+            raise BadInput(f"{run_id} is a directory. Name one file in it, or pipe them all to `analyze -`.") from None
         if run_id.lower().endswith(_FILE_ENDINGS):
-            raise BadInput(f"there is no file {output.text(run_id)}.") from None
-        raise BadInput(output.text(f"there is no file {run_id}, and {error}")) from None
+            raise BadInput(f"there is no file {run_id}.") from None
+        raise BadInput(f"there is no file {run_id}, and {error}") from None
 
 
 def _from_file(path: str, format_name: str | None, only: str | None, top: int, as_json: bool) -> list[RunReport]:
     adapter = _adapter(format_name)
-    try:
+    with bad_input(TraceError, OSError):
         reports = analyze_file(sys.stdin.buffer if path == "-" else path, adapter=adapter)
-    except (TraceError, OSError) as error:
-        raise BadInput(output.text(error)) from None
     if only is not None:
         numbered = [report for number, report in enumerate(reports) if str(number) == only]
         reports = [report for report in reports if report.run_id == only] or numbered
         if not reports:
-            raise BadInput(
-                f"no run in the file has the id or number {output.text(only)}. Leave out --run to list them."
-            )
+            raise BadInput(f"no run in the file has the id or number {only}. Leave out --run to list them.")
     if as_json:
         output.json_rows(report.to_dict() for report in reports)
     elif len(reports) == 1:
         _show(reports[0], top)
     else:
         output.table((run_text.overview_row(*numbered) for numbered in enumerate(reports)), "The file holds no run.")
-        _lines("", *list(dict.fromkeys(note for report in reports for note in report.notes))[:5])
-        _lines("Add --run ID for one run's findings and ranking.")
+        output.say("", *list(dict.fromkeys(note for report in reports for note in report.notes))[:5])
+        output.say("Add --run ID for one run's findings and ranking.")
     return reports
 
 
@@ -113,16 +105,13 @@ def _adapter(name: str | None) -> Adapter | str | None:
         return name
     adapter: Adapter = import_object(name, "formats:Minutes", instantiate=True)
     if not all(hasattr(adapter, part) for part in ("name", "read")):
-        raise BadInput(f"{output.text(name)} is no adapter: it needs a `name` and a `read` method.")
+        raise BadInput(f"{name} is no adapter: it needs a `name` and a `read` method.")
     return adapter
 
 
 def _follow(run_id: str, idle: str | None, as_json: bool) -> list[RunReport]:
-    try:
-        patience = None if idle is None else seconds(idle, "--idle")
-    except ValueError as error:
-        raise BadInput(output.text(error)) from None
-    output.echo(f"Following {output.text(run_id)}, or waiting for it to begin. Ctrl-C stops.", err=True)
+    patience = None if idle is None else parsed_duration(idle, "--idle")
+    output.say(f"Following {run_id}, or waiting for it to begin. Ctrl-C stops.", err=True)
     latest: list[RunReport] = []
     shown: set[Finding] = set()
     with contextlib.suppress(KeyboardInterrupt):
@@ -133,32 +122,27 @@ def _follow(run_id: str, idle: str | None, as_json: bool) -> list[RunReport]:
             if as_json:
                 output.echo(json.dumps(report.to_dict()))
                 continue
-            _lines(f"{run_text.heading(report)}. {run_text.keystone(report)}")
+            output.say(f"{run_text.heading(report)}. {run_text.keystone(report)}")
             for finding in report.findings:
                 if finding not in shown:
                     shown.add(finding)
-                    _lines(*run_text.finding_lines(report, finding))
+                    output.say(*run_text.finding_lines(report, finding))
         if not latest:
-            raise BadInput(f"no run called {output.text(run_id)} began in that time.")
+            raise BadInput(f"no run called {run_id} began in that time.")
     return latest
 
 
 def _show(report: RunReport, top: int) -> None:
-    _lines(run_text.heading(report), *run_text.summary(report), "")
+    output.say(run_text.heading(report), *run_text.summary(report), "")
     if rows := list(run_text.ranking_rows(report, top)):
         output.table(rows)
         output.echo()
     for finding in report.findings:
-        _lines(*run_text.finding_lines(report, finding))
+        output.say(*run_text.finding_lines(report, finding))
     if not report.findings:
-        _lines("No findings.")
+        output.say("No findings.")
     if report.notes:
-        _lines("", *report.notes)
-
-
-def _lines(*lines: str) -> None:
-    for line in lines:
-        output.echo(output.text(line))
+        output.say("", *report.notes)
 
 
 COMMANDS = [analyze]

@@ -11,7 +11,7 @@ import msgspec
 
 from ..analysis.decoding import decoded
 from . import output
-from .common import BadInput, existing_ledger
+from .common import BadInput, bad_input, existing_ledger, writing
 from .objects import import_object
 
 if TYPE_CHECKING:
@@ -43,30 +43,23 @@ def calibrate(labels: str, auditors: str | None, folds: int, file: str | None, a
         with open(labels, "rb") as stream:
             labelled = parse_labels(decoded(stream))
     except (ValueError, OSError) as error:
-        raise BadInput(output.text(f"{labels}: {error}")) from None
+        raise BadInput(f"{labels}: {error}") from None
     existing_ledger()
     found = import_object(auditors, "payments:checks") if auditors else Composite()
     if not isinstance(found, Composite | Auditor):
-        raise BadInput(output.text(f"{auditors} is a {type(found).__name__}. Name a Composite or an auditor."))
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            fitted, unscored = calibrated_on(
-                found if isinstance(found, Composite) else Composite(found), labelled, folds
-            )
-    except (ValueError, LookupError) as error:
-        raise BadInput(output.text(error)) from None
+        raise BadInput(f"{auditors} is a {type(found).__name__}. Name a Composite or an auditor.")
+    with bad_input(ValueError, LookupError), contextlib.redirect_stdout(sys.stderr):
+        fitted, unscored = calibrated_on(found if isinstance(found, Composite) else Composite(found), labelled, folds)
     if unscored:
-        output.echo(output.text(f"Left out, with nothing to score: {len(unscored)}, such as {unscored[0]}."), err=True)
+        output.say(f"Left out, with nothing to score: {len(unscored)}, such as {unscored[0]}.", err=True)
     if file:
-        try:
+        with writing(file):
             Path(file).write_bytes(msgspec.json.format(msgspec.json.encode(fitted)) + b"\n")
-        except OSError as error:
-            raise BadInput(output.text(f"cannot write {file}: {error.strerror}.")) from None
     if as_json:
         output.as_json(msgspec.to_builtins(fitted))
     else:
         _describe(fitted)
-        output.echo(output.text(f"Saved. Load it with Composite(..., calibration={file!r})." if file else _UNSAVED))
+        output.say(f"Saved. Load it with Composite(..., calibration={file!r})." if file else _UNSAVED)
 
 
 _UNSAVED = "Nothing was saved. Add -o FILE to keep this fit."

@@ -1,12 +1,14 @@
 """What the commands share: the ledger, the user's module, times, signals and exit codes."""
 
 import contextlib
+import getpass
 import importlib
 import importlib.util
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +18,7 @@ import click
 
 from auditable_ledger import clock
 from auditable_ledger.client.client import Client
+from auditable_ledger.directory import Directory
 from auditable_ledger.errors import LedgerError, QueryError, Unavailable
 
 from .._config import projects, settings
@@ -23,17 +26,32 @@ from .._config.settings import seconds
 from .._gate.errors import LedgerUnavailable
 from .._values.encode import describe
 from ..extras import MissingExtra
+from ..report.checks import last_failure
 from . import output
 
 _LONGEST_LIMIT = 3600
 
 
 class CheckFailed(click.ClickException):
+    """Its message may hold recorded text, which is escaped here."""
+
     exit_code = 1
 
+    def __init__(self, cause: object) -> None:
+        super().__init__(output.text(cause))
 
-class BadInput(click.ClickException):
+
+class BadInput(CheckFailed):
     exit_code = 2
+
+
+@contextlib.contextmanager
+def bad_input(*errors: type[Exception]) -> Iterator[None]:
+    """Within the block, these errors are the user's to mend."""
+    try:
+        yield
+    except errors as error:
+        raise BadInput(error) from None
 
 
 class Commands(click.Group):
@@ -41,11 +59,11 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except (QueryError, MissingExtra) as error:
-            raise BadInput(output.text(error)) from None
+            raise BadInput(error) from None
         except BrokenPipeError:
             raise
         except (LedgerError, LedgerUnavailable, OSError) as error:
-            raise CheckFailed(output.text(error)) from None
+            raise CheckFailed(error) from None
 
 
 def existing_ledger() -> Client:
@@ -59,14 +77,49 @@ def existing_ledger() -> Client:
         raise LedgerUnavailable(str(error)) from None
     if not client.directory.holds_ledger():
         if client.directory.store:
-            raise BadInput(f"there is no ledger in {output.text(client.directory.shown)}. Check AUDITABLE_STORE.")
+            raise BadInput(f"there is no ledger in {client.directory.shown}. Check AUDITABLE_STORE.")
         if client.directory.path.is_dir():
             os.listdir(client.directory.path)  # raises if the truth is that we may not look
         raise BadInput(
-            f"there is no ledger in {output.text(client.directory)}. "
+            f"there is no ledger in {client.directory}. "
             "Run this in the agent's project, or name the directory with --dir or AUDITABLE_DIR."
         )
     return client
+
+
+def ledger_to_show() -> Directory:
+    """Up to date, and with a warning if its last check failed."""
+    directory = existing_ledger().directory
+    settings.catch_up()
+    if failure := last_failure(directory):
+        output.say(f"Warning: {failure} `auditable verify` checks again.", err=True)
+    return directory
+
+
+def file_outside(ledger: Directory, path: str) -> Path | None:
+    """Where evidence is to be written. None for `-`, a pipe or a device, which is written to and not replaced."""
+    if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+        return None
+    target = Path(os.path.realpath(path))
+    if target.is_relative_to(os.path.realpath(ledger.path)):
+        raise BadInput(f"{path} is inside the ledger, where an erasure would miss it. Write it elsewhere.")
+    if not target.parent.is_dir():
+        raise BadInput(f"there is no directory {target.parent}.")
+    return target
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}.") from None
+
+
+def login() -> str | None:
+    with contextlib.suppress(OSError, KeyError):
+        return getpass.getuser()
+    return None
 
 
 def import_modules(names: Iterable[str]) -> list[ModuleType]:
@@ -78,7 +131,7 @@ def _import(name: str) -> ModuleType:
     """Import the user's code by dotted name, from here or the project's root too, or by the path of its file."""
     is_file = name.endswith(".py")
     if is_file and not Path(name).is_file():
-        raise BadInput(f"there is no file {output.text(name)}.")
+        raise BadInput(f"there is no file {name}.")
     sys.path.insert(0, str(Path(name).absolute().parent) if is_file else os.getcwd())
     try:
         if not is_file:
@@ -93,7 +146,7 @@ def _import(name: str) -> ModuleType:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise BadInput(
-            f"importing {output.text(name)} failed with {output.text(describe(error))}. "
+            f"importing {name} failed with {describe(error)}. "
             "Name the module that defines your gates, as in `payments` or `app/payments.py`."
         ) from None
     return module
@@ -114,22 +167,28 @@ def stopped_by_signal() -> Callable[[], bool]:
     return lambda: bool(caught)
 
 
+def sleep(duration: float, stopped: Callable[[], bool]) -> None:
+    wake = time.monotonic() + duration
+    while not stopped() and (left := wake - time.monotonic()) > 0:
+        time.sleep(min(left, 0.1))
+
+
+def parsed_duration(text: str, option: str) -> float:
+    with bad_input(ValueError):
+        return seconds(text, option)
+
+
 def parsed_time(text: str, option: str) -> str:
     with contextlib.suppress(ValueError, OverflowError):
         return clock.stamp(datetime.fromisoformat(text.strip()))
     with contextlib.suppress(ValueError, OverflowError, OSError):
         if not text.strip()[-1:].isdigit():  # a bare number could be a year
             return clock.after(clock.now(), -seconds(text, option))
-    raise BadInput(
-        f"{option} {output.text(text)} is no time. Give 2026-03-03, 2026-03-03T09:00+01:00, or 2d for two days ago."
-    )
+    raise BadInput(f"{option} {text} is no time. Give 2026-03-03, 2026-03-03T09:00+01:00, or 2d for two days ago.")
 
 
 def parsed_time_limit(text: str) -> float:
-    try:
-        limit = seconds(text, "--time-limit")
-    except ValueError as error:
-        raise BadInput(output.text(error)) from None
+    limit = parsed_duration(text, "--time-limit")
     if not 0 < limit <= _LONGEST_LIMIT:
         raise BadInput("--time-limit must be longer than zero, and at most 1h.")
     return limit

@@ -30,7 +30,7 @@ def console(modules: tuple[str, ...], port: int, time_limit: str) -> None:
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
-        raise BadInput(f"cannot listen on port {port}: {output.text(error)}. Give another --port.") from None
+        raise BadInput(f"cannot listen on port {port}: {error}. Give another --port.") from None
     # Else a page's body can wait 40 ms for the browser to acknowledge its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

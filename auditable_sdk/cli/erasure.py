@@ -1,17 +1,16 @@
 """The command that erases."""
 
-import getpass
 from datetime import datetime
 
 import click
 import msgspec
 
-from auditable_ledger import reader
+from auditable_ledger import queries, reader
 from auditable_ledger.ipc.protocol import Erased
 
 from .. import evidence
 from . import output
-from .common import BadInput, existing_ledger, parsed_time
+from .common import BadInput, existing_ledger, login, parsed_time
 
 _RUNS_NAMED = 10
 
@@ -42,14 +41,16 @@ def erase(
     cutoff = None if before is None else datetime.fromisoformat(parsed_time(before, "--before"))
     directory = existing_ledger().directory
     aside = directory.replaced
+    if not (by := by or login()):
+        raise BadInput("you have no login name here. Give --by NAME.")
     try:
         report = evidence.erase(
-            by=by or _login(), run=runs, resource=resources, text=texts, before=cutoff, force=force, dry_run=dry_run
+            by=by, run=runs, resource=resources, text=texts, before=cutoff, force=force, dry_run=dry_run
         )
     except LookupError as error:
-        raise BadInput(output.text(" ".join([str(error), *map(_stays, _signed([*resources, *texts]))]))) from None
+        raise BadInput(" ".join([str(error), *map(_stays, _signed([*resources, *texts]))])) from None
     except ValueError as error:
-        raise BadInput(output.text(error)) from None
+        raise BadInput(error) from None
     kept = _signed([*resources, *texts])
     if as_json:
         output.as_json(msgspec.to_builtins(report) | {"dry_run": dry_run, "in_run_names": kept})
@@ -60,17 +61,16 @@ def erase(
         output.echo("PostgreSQL's WAL, its archives, backups and logs may still hold the text.")
     if any(aside.glob("*/*")):
         fate = "would be deleted too" if report.payloads else "were not searched: delete them yourself"
-        output.echo(f"The databases in {output.text(aside)} {fate}.")
+        output.say(f"The databases in {aside} {fate}.")
     for name in kept:
-        output.echo(output.text(_stays(name)))
+        output.say(_stays(name))
 
 
 def _signed(names: list[str]) -> list[str]:
     """Those that are part of a name in a record's body, where no erasure reaches. No server's log gets to see them."""
-    sql = "SELECT run_id AS name, agent FROM runs UNION ALL SELECT DISTINCT name, agent FROM steps"
     found: set[str] = set()
     directory = existing_ledger().directory
-    for row in reader.rows(directory, sql) if names and directory.has_tables() else ():
+    for row in reader.rows(directory, queries.records.SIGNED_NAMES) if names and directory.has_tables() else ():
         text = f"{row['name'] or ''} {row['agent'] or ''}".lower()
         found.update(name for name in names if name.lower() in text)
     return [name for name in names if name in found]
@@ -80,13 +80,6 @@ def _stays(name: str) -> str:
     return f"{name} is in the name of a run, an agent or a step. Those are signed, and stay."
 
 
-def _login() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        raise BadInput("you have no login name here. Give --by NAME.") from None
-
-
 def _describe(report: Erased, dry_run: bool) -> None:
     if not report.payloads:
         output.echo("Nothing is left to erase there.")
@@ -94,13 +87,13 @@ def _describe(report: Erased, dry_run: bool) -> None:
     counts = f"Payloads: {report.payloads}. Runs: {report.runs}. Actions: {report.actions}."
     output.echo(f"Would erase. {counts}" if dry_run else f"Erased, as record {report.seq} says. {counts}")
     for found in report.unsettled:
-        output.echo(output.text(f"{'Needs --force' if dry_run else 'Forced'}: {found.what}, {found.state}."))
+        output.say(f"{'Needs --force' if dry_run else 'Forced'}: {found.what}, {found.state}.")
     if report.entangled:
         count = len(report.entangled)
         output.echo(f"Open actions that read what these wrote: {count}. If one fails, a sweep asks a person.")
     if names := report.partly_erased_runs:
         listed = ", ".join(names[:_RUNS_NAMED]) + (", ..." if len(names) > _RUNS_NAMED else "")
-        output.echo(f"These runs keep steps that did not touch it: {output.text(listed)}. See --run and --text.")
+        output.say(f"These runs keep steps that did not touch it: {listed}. See --run and --text.")
 
 
 COMMANDS = [erase]

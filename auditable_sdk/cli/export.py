@@ -3,14 +3,13 @@
 import contextlib
 import os
 import sys
-import time
 from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path
 
 import click
 
-from auditable_ledger import clock, reader
+from auditable_ledger import clock, queries, reader
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import Busy
 
@@ -21,8 +20,7 @@ from ..report.export import files, records
 from ..report.export.cursor import Cursor
 from ..report.export.errors import BadSetting, ExportError, Unreachable
 from . import output
-from .common import BadInput, CheckFailed, stopped_by_signal
-from .reading import ledger_to_show
+from .common import BadInput, CheckFailed, ledger_to_show, sleep, stopped_by_signal
 
 _POLL = 0.5
 _PAUSES = 0.5, 2.0, 8.0, 30.0  # after each failure in a row
@@ -62,8 +60,8 @@ def export(
     _check_paths(directory, file, cursor_file)
     if run is not None:
         run = storable(run)
-        if not (follow or query("SELECT 1 FROM runs WHERE run_id = ?", [run])):
-            raise BadInput(f"no run is called {output.text(run)}. `auditable runs` lists them.")
+        if not (follow or query(queries.runs.BY_ID, [run])):
+            raise BadInput(f"no run is called {run}. `auditable runs` lists them.")
     what = format + " with payloads" * (payloads and format == "csv") + f" of run {run}" * (run is not None)
     try:
         with contextlib.ExitStack() as stack:
@@ -92,11 +90,11 @@ def export(
                 output.echo(f"Following the ledger from record {cursor.position.seq + 1}.{kept}", err=True)
             _keep_exporting(sink, cursor, run, follow)
     except BadSetting as error:
-        raise BadInput(output.text(error)) from None
+        raise BadInput(error) from None
     except ExportError as error:
-        raise CheckFailed(f"{output.text(error)} Nothing is lost: run the export again.") from None
+        raise CheckFailed(f"{error} Nothing is lost: run the export again.") from None
     if where:
-        output.echo(f"Exported up to record {cursor.position.seq} to {output.text(where)}.", err=True)
+        output.say(f"Exported up to record {cursor.position.seq} to {where}.", err=True)
 
 
 def _check_paths(directory: Directory, *paths: Path | None) -> None:
@@ -105,9 +103,9 @@ def _check_paths(directory: Directory, *paths: Path | None) -> None:
     named = [path.resolve() for path in paths if path and not files.is_stream(path)]
     for path in named:
         if any(map(path.is_relative_to, own)):
-            raise BadInput(f"{output.text(path)} is one of the ledger's own files. Name another.")
+            raise BadInput(f"{path} is one of the ledger's own files. Name another.")
         if not path.parent.is_dir():
-            raise BadInput(f"there is no directory {output.text(path.parent)}. Create it, or name another file.")
+            raise BadInput(f"there is no directory {path.parent}. Create it, or name another file.")
     if len(set(named)) < len(named) or (paths[-1] and files.is_stream(paths[-1])):
         raise BadInput("--cursor must name an ordinary file of its own.")
 
@@ -127,7 +125,7 @@ def _keep_exporting(sink: records.Sink, cursor: Cursor, run: str | None, follow:
             if not follow and failures == _TRIES:
                 raise
             if follow and failures == 1:
-                output.echo(f"{clock.now()} {output.text(error)} Trying again until it answers.", err=True)
+                output.say(f"{clock.now()} {error} Trying again until it answers.", err=True)
             pause = max(wait, _PAUSES[min(failures, len(_PAUSES)) - 1])
         else:
             if not follow:
@@ -135,9 +133,7 @@ def _keep_exporting(sink: records.Sink, cursor: Cursor, run: str | None, follow:
             if failures:
                 output.echo(f"{clock.now()} the {absent} is back", err=True)
             failures = 0
-        wake = time.monotonic() + pause
-        while not stopped() and (left := wake - time.monotonic()) > 0:
-            time.sleep(min(left, 0.1))
+        sleep(pause, stopped)
 
 
 COMMANDS = [export]

@@ -40,7 +40,7 @@ def join() -> None:
     """Join this host to the fleet now, as its first record would. On an empty database, start the ledger."""
     client = _require_fleet()
     client.ask(protocol.Quarantines(), msgspec.Raw)
-    output.echo(f"This host has joined {output.text(client.directory.shown)}.")
+    output.say(f"This host has joined {client.directory.shown}.")
 
 
 @ledger.command()

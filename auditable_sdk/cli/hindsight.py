@@ -7,16 +7,15 @@ from typing import Any
 
 import click
 
-from auditable_ledger import reader
+from auditable_ledger import queries, reader
 
 from .._config.settings import query
 from .._recovery.replay import backtest as retry
-from .._recovery.review_queue import standing
+from .._recovery.statuses import standings
 from .._tracing.resources import storable
 from ..analysis.blame import blame as trace
 from . import output
-from .common import BadInput, existing_ledger, import_modules, parsed_time
-from .reading import ledger_to_show
+from .common import BadInput, existing_ledger, import_modules, ledger_to_show, parsed_time
 
 
 @click.command()
@@ -35,10 +34,7 @@ def blame(resource: str, since: str | None, until: str | None, inferred: bool, a
     }
     with reader.reading(ledger_to_show()) as select:
         found = trace(select, storable(resource), **window, inferred=inferred)
-        sql = (
-            "SELECT action_id, status, approved_until, rejected FROM actions WHERE status = 'approved' OR rejected = 1"
-        )
-        shown = {row["action_id"]: standing(row) for row in select(sql, ())}
+        shown = standings(select, (blamed.action_id for blamed in found))
     if as_json:
         output.json_rows(map(dataclasses.asdict, found))
         return
@@ -67,11 +63,11 @@ def backtest(target: str, gate: str | None, as_json: bool) -> None:
     for part in name.split("."):
         policy = getattr(policy, part, None)
     if not callable(policy):
-        raise BadInput(f"{output.text(module)} has no function called {output.text(name)}.")
+        raise BadInput(f"{module} has no function called {name}.")
     existing_ledger()
-    gates = [row["gate"] for row in query("SELECT DISTINCT gate FROM actions ORDER BY gate")]
+    gates = [row["gate"] for row in query(queries.actions.GATES)]
     if gate is not None and gate not in gates:
-        raise BadInput(f"no action went through {output.text(gate)}. The gates are: {output.text(', '.join(gates))}.")
+        raise BadInput(f"no action went through {gate}. The gates are: {', '.join(gates)}.")
     with contextlib.redirect_stdout(sys.stderr):
         report = retry(policy, gate)
     if as_json:
@@ -81,7 +77,7 @@ def backtest(target: str, gate: str | None, as_json: bool) -> None:
         output.echo(f"\nJudged: {report.judged}. Would change: {len(report.changed)}.")
     for name in sorted({retrial.gate for retrial in report.not_judged}):
         missed = [retrial for retrial in report.not_judged if retrial.gate == name]
-        output.echo(output.text(f"Not judged: {len(missed)} of {name}. The first because {missed[0].reason}"), err=True)
+        output.say(f"Not judged: {len(missed)} of {name}. The first because {missed[0].reason}", err=True)
     if report.not_judged and (gate or not report.judged):
         raise SystemExit(1)
 

@@ -6,7 +6,7 @@ import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NoReturn
+from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
@@ -18,7 +18,7 @@ from .. import evidence
 from .._config.settings import catch_up
 from ..report.checks import remembered
 from . import output
-from .common import BadInput, CheckFailed, existing_ledger
+from .common import BadInput, CheckFailed, bad_input, existing_ledger, file_outside
 
 if TYPE_CHECKING:
     from auditable_ledger.tlog.keyring import Fleet, Keyring
@@ -38,25 +38,17 @@ def _read_notes(places: tuple[str, ...]) -> list[str]:
         if os.path.isdir(place):
             names = sorted(str(path) for path in Path(place).iterdir() if path.is_file() and path.name[0] != ".")
         if not names:
-            raise BadInput(f"{output.text(place)} holds no checkpoint.")
+            raise BadInput(f"{place} holds no checkpoint.")
         for name in names:
             with click.open_file(name, "rb") as file:
                 found = saved.notes_in(file.read(saved.NOTES_BYTES + 1))
             if not found:
                 raise BadInput(
-                    f"{output.text(name)} is not a signed checkpoint, or is over {saved.NOTES_BYTES >> 20} MiB. "
+                    f"{name} is not a signed checkpoint in UTF-8, or is over {saved.NOTES_BYTES >> 20} MiB. "
                     "Save one from `auditable checkpoint`."
                 )
             notes += found
     return list(dict.fromkeys(notes))
-
-
-def _failed(error: VerificationError, as_json: bool) -> NoReturn:
-    if as_json:
-        output.as_json({"ok": False, "seq": error.seq, "cause": error.cause})
-    else:
-        output.echo(f"FAILED: {output.text(error)}.")
-    raise SystemExit(1)
 
 
 @click.command()
@@ -89,7 +81,11 @@ def verify(
         else:
             _verify_ledger(pinned, earlier, as_is, chain, as_json)
     except VerificationError as error:
-        _failed(error, as_json)
+        if as_json:
+            output.as_json({"ok": False, "seq": error.seq, "cause": error.cause})
+        else:
+            output.say(f"FAILED: {error}.")
+        raise SystemExit(1) from None
 
 
 def _verify_ledger(pinned: "VerifierKey | None", earlier: list[str], as_is: bool, chain: bool, as_json: bool) -> None:
@@ -118,7 +114,7 @@ def _verify_ledger(pinned: "VerifierKey | None", earlier: list[str], as_is: bool
     if verified.erased:
         output.echo(f"Payloads erased, each by a recorded erasure: {verified.erased}.")
     for gap in verified.gaps:
-        output.echo(f"Gap at record {gap['seq']}: {output.text(gap.get('cause'))}")
+        output.say(f"Gap at record {gap['seq']}: {gap.get('cause')}")
     if verified.is_backup:
         output.echo("This is a backup. Gates refuse it until `auditable ledger recover` has run.")
     if directory.erasing.exists():
@@ -127,11 +123,10 @@ def _verify_ledger(pinned: "VerifierKey | None", earlier: list[str], as_is: bool
 
 def _signers(key: str, earlier_keys: list[str], fleet: "Fleet | None") -> None:
     if fleet:
-        for line in fleet.lines():
-            output.echo(output.text(line))
-    output.echo(f"{'The fleet was begun by' if fleet else 'Signed by'} {output.text(key)}")
+        output.say(*fleet.lines())
+    output.say(f"{'The fleet was begun by' if fleet else 'Signed by'} {key}")
     for retired in reversed(earlier_keys):
-        output.echo(f"Before a rotation, by {output.text(retired)}")
+        output.say(f"Before a rotation, by {retired}")
 
 
 def _verify_bundle(file: BinaryIO, pinned: "VerifierKey | None", earlier: list[str], as_json: bool) -> None:
@@ -141,12 +136,11 @@ def _verify_bundle(file: BinaryIO, pinned: "VerifierKey | None", earlier: list[s
     try:
         verified = verify(file.read(MOST_BYTES + 1), key=pinned, earlier=earlier)
     except NotABundle as error:
-        raise BadInput(output.text(f"the file was not checked: {error}.")) from None
+        raise BadInput(f"the file was not checked: {error}.") from None
     if as_json:
         output.as_json({"ok": True, **dataclasses.asdict(verified), "proves": "inclusion, not completeness"})
         return
-    for line in verified.summary[3:]:
-        output.echo(output.text(line))
+    output.say(*verified.summary[3:])
     where = f"a signed ledger of {verified.ledger_records}"
     output.echo(f"\nOK: {verified.records} records of the run {output.text(verified.run)} are in {where}.")
     _signers(verified.key, [], verified.fleet)
@@ -175,21 +169,16 @@ def _verify_bundle(file: BinaryIO, pinned: "VerifierKey | None", earlier: list[s
 @_checkpoints_option("Earlier checkpoints that the reader holds. The bundle proves that the ledger extends them.")
 def bundle(run: str, path: str, checkpoints: tuple[str, ...]) -> None:
     """Write one run's records, with their proofs and a summary, for an outsider to verify."""
-    directory, target = existing_ledger().directory, Path(os.path.realpath(path))
-    if path != "-" and target.is_relative_to(os.path.realpath(directory.path)):
-        raise BadInput(f"{output.text(path)} is inside the ledger, where an erasure would miss it. Write it elsewhere.")
-    if not target.parent.is_dir():
-        raise BadInput(f"there is no directory {output.text(target.parent)}.")
-    try:
+    directory = existing_ledger().directory
+    target = file_outside(directory, path)
+    with bad_input(LookupError):
         data = evidence.bundle(run, checkpoints=_read_notes(checkpoints))
-    except LookupError as error:
-        raise BadInput(output.text(error)) from None
-    if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):  # a pipe or a device is not replaced
+    if target is None:
         with click.open_file(path, "wb") as file:
             file.write(data)
         return
     directory.publish(target, data, 0o600, replace=True)
-    output.echo(f"Wrote {output.text(path)}. Give its reader the output of `auditable key` by another way.")
+    output.say(f"Wrote {path}. Give its reader the output of `auditable key` by another way.")
 
 
 def _signed() -> tuple[str, "Keyring"]:
@@ -204,9 +193,9 @@ def _signed() -> tuple[str, "Keyring"]:
 def latest_checkpoint() -> tuple[str, "Checkpoint"]:
     from auditable_ledger.tlog.note import BadNote
 
-    note, lineage = _signed()
+    note, keyring = _signed()
     try:
-        return note, lineage.open(note)
+        return note, keyring.open(note)
     except BadNote as error:
         raise CheckFailed(f"the ledger's checkpoint is not valid: {error}. Run `auditable verify`.") from None
 
@@ -234,19 +223,17 @@ def key(rotate: bool, to: str | None, as_json: bool) -> None:
     if to is not None:
         if not rotate:
             raise BadInput("--to belongs with --rotate.")
-        try:
+        with bad_input(Unavailable):
             read_key(Path(to := os.path.abspath(to)))
-        except Unavailable as error:
-            raise BadInput(output.text(error)) from None
     rotated = existing_ledger().ask_as_owner(protocol.Rotate(uuid.uuid4().hex, to), str) if rotate else None
-    lineage = _signed()[1]
-    *earlier, signer = map(str, lineage.keys)
+    keyring = _signed()[1]
+    *earlier, signer = map(str, keyring.keys)
     if as_json:
-        fleet = fleet_of(lineage)
+        fleet = fleet_of(keyring)
         more = {"fleet": dataclasses.asdict(fleet), "ledger_key": signer} if fleet else {}
         output.as_json({"key": rotated or signer, "earlier_keys": earlier} | more)
     else:
-        output.echo(output.text(rotated or signer))
+        output.say(rotated or signer)
 
 
 COMMANDS = [verify, bundle, key, checkpoint]

@@ -15,7 +15,7 @@ from ..analysis.plan.findings import report_on
 from ..analysis.plan.model import Plan, PlanError
 from ..analysis.plan.parsing import Parser
 from . import output
-from .common import BadInput
+from .common import BadInput, bad_input, writing
 from .objects import import_object
 from .severities import exit_if_reached, fail_on_option
 
@@ -34,7 +34,7 @@ def _lowered(target: str) -> Mapping[str, Any]:
         with contextlib.redirect_stdout(sys.stderr):
             return lower(found)
     except PlanError as error:
-        raise BadInput(output.text(f"{target}: {error}")) from None
+        raise BadInput(f"{target}: {error}") from None
 
 
 def _plan(target: str) -> Plan:
@@ -43,13 +43,13 @@ def _plan(target: str) -> Plan:
     if _is_code(target):
         return Parser().plan(_lowered(target))
     if target.endswith(".py"):
-        raise BadInput(f"name the graph or crew in it too, as in {output.text(target)}:graph.")
+        raise BadInput(f"name the graph or crew in it too, as in {target}:graph.")
     try:
         with open(target, "rb") as stream:
             return read_plan(stream, target)
     except OSError as error:
         cause = f"cannot read {target}: {error.strerror}. Give a JSON or YAML file, or MODULE:OBJECT."
-        raise BadInput(output.text(cause)) from None
+        raise BadInput(cause) from None
 
 
 @click.command()
@@ -79,10 +79,8 @@ def lint(
             raise BadInput("--print-plan takes MODULE:OBJECT, as in agent:graph, and no --fail-on.")
         _write(json.dumps(_lowered(target), indent=2, default=str), file)
         return
-    try:
+    with bad_input(PlanError):
         report = report_on(_plan(target), suppress)
-    except PlanError as error:
-        raise BadInput(output.text(error)) from None
     if sarif:
         module = target.rpartition(":")[0] if _is_code(target) else ""
         place = getattr(sys.modules.get(module), "__file__", None) or module or target
@@ -98,10 +96,8 @@ def _write(text: str, file: str | None) -> None:
     if file is None:
         output.echo(text)
         return
-    try:
+    with writing(file):
         Path(file).write_text(text + "\n", encoding="utf-8")
-    except OSError as error:
-        raise BadInput(output.text(f"cannot write {file}: {error.strerror}.")) from None
 
 
 COMMANDS = [lint]

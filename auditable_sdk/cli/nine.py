@@ -7,8 +7,7 @@ from typing import Any, BinaryIO
 import click
 
 from . import output
-from .common import BadInput
-from .reading import ledger_to_show
+from .common import BadInput, bad_input, ledger_to_show
 
 _MOST_BYTES = 16 << 20
 _VERDICTS = "OK", "WATCH", "ALERT", "BLOCK"
@@ -54,7 +53,7 @@ def nine(
 
     if [file, run, example].count(None) != 2:
         raise BadInput("give one of FILE, --run ID and --example VERDICT.")
-    try:
+    with bad_input(ValueError, LookupError, RecursionError):
         if run is not None:
             ledger_to_show()
             steps, session_id = auditor.run_signals(run), run or None
@@ -68,8 +67,6 @@ def nine(
             output.as_json({"session_id": session_id, "steps": steps} if signals else found)
         else:
             _print(found)
-    except (ValueError, LookupError, RecursionError) as error:
-        raise BadInput(output.text(error)) from None
     if fail_on and _VERDICTS.index(found["verdict"]) >= _VERDICTS.index(fail_on):
         raise SystemExit(1)
 

@@ -7,7 +7,6 @@ import sys
 from typing import Any
 
 from .._values.encode import describe
-from . import output
 from .common import BadInput, import_modules
 
 
@@ -18,7 +17,7 @@ def import_object(target: str, example: str, *, instantiate: bool = False) -> An
     """
     module, _, path = target.rpartition(":")
     if not (module and path):
-        raise BadInput(f"{output.text(target)} is not MODULE:OBJECT, as in {example}.")
+        raise BadInput(f"{target} is not MODULE:OBJECT, as in {example}.")
     found: Any = import_modules([module])[0]
     parts = path.split(".")
     for number, part in enumerate(parts, 1):
@@ -26,14 +25,14 @@ def import_object(target: str, example: str, *, instantiate: bool = False) -> An
         try:
             with contextlib.redirect_stdout(sys.stderr):
                 if not hasattr(found, name):
-                    raise BadInput(output.text(f"{module} has nothing called {path}."))
+                    raise BadInput(f"{module} has nothing called {path}.")
                 found = getattr(found, name)
                 if name != part or (instantiate and number == len(parts) and inspect.isclass(found)):
                     found = found()
         except BadInput:
             raise
         except (Exception, SystemExit) as error:
-            raise BadInput(output.text(f"{target} failed with {describe(error)}.")) from None
+            raise BadInput(f"{target} failed with {describe(error)}.") from None
     if inspect.isroutine(found) or inspect.isclass(found) or isinstance(found, functools.partial):
-        raise BadInput(output.text(f"{path} is a function or a class. To have it called, give '{target}()'."))
+        raise BadInput(f"{path} is a function or a class. To have it called, give '{target}()'.")
     return found

@@ -2,9 +2,9 @@
 
 import json
 import math
-import unicodedata
-from collections.abc import Callable, Iterable, Mapping
-from itertools import chain, islice
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any, TypeVar
 
 import click
@@ -12,8 +12,9 @@ import click
 F = TypeVar("F", bound=Callable[..., Any])
 Row = Mapping[str, Any]
 
-_ROWS_MEASURED = 1000
+_BATCH = 1000  # rows that are aligned together, so that a long result takes little memory
 _WIDEST_PADDING = 60
+_MORE = "\ue000"  # stands for the rest of a long cell. `text` lets no private-use character through.
 
 
 def json_option(command: F) -> F:
@@ -36,6 +37,12 @@ def echo(line: str = "", *, err: bool = False) -> None:
         click.echo(line.encode("ascii", "backslashreplace").decode(), err=err)
 
 
+def say(*lines: object, err: bool = False) -> None:
+    """Print lines that may hold recorded text."""
+    for line in lines:
+        echo(text(line), err=err)
+
+
 def _jsonable(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _jsonable(item) for key, item in value.items()}
@@ -50,6 +57,10 @@ def as_json(value: object) -> None:
     click.echo(json.dumps(_jsonable(value), indent=2))
 
 
+def json_line(value: object) -> None:
+    click.echo(json.dumps(_jsonable(value)))
+
+
 def json_rows(rows: Iterable[Row]) -> None:
     """A JSON list, a row to a line, without holding the rows in memory."""
     opening = "["
@@ -59,24 +70,37 @@ def json_rows(rows: Iterable[Row]) -> None:
     click.echo("[]" if opening == "[" else "]")
 
 
-def _width(cell: str) -> int:
-    if cell.isascii():
-        return len(cell)
-    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in cell)
+def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    remaining = iter(rows)
+    return iter(lambda: list(islice(remaining, _BATCH)), [])
 
 
 def table(rows: Iterable[Row], empty: str = "(no rows)") -> None:
-    remaining = iter(rows)
-    first = list(islice(remaining, _ROWS_MEASURED))
-    if not first:
+    number = 0
+    for number, batch in enumerate(_batches(rows), 1):
+        lines = _aligned(batch)
+        echo(lines if number == 1 else lines.split("\n", 2)[2])
+    if not number:
         echo(empty)
-        return
-    header = [text(name) for name in first[0]]
-    lines = [[text(cell) for cell in row.values()] for row in first]
-    widths = [min(max(map(_width, column)), _WIDEST_PADDING) for column in zip(header, *lines, strict=True)]
-    rest = ([text(cell) for cell in row.values()] for row in remaining)
-    for cells in chain([header, ["-" * width for width in widths]], lines, rest):
-        echo("  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(cells, widths, strict=True)).rstrip())
+
+
+def _aligned(rows: list[Row]) -> str:
+    """A long cell pushes the rest of its own line along, so that one large value does not pad every line."""
+    from ..report.tables import aligned
+
+    cells = [[text(cell) for cell in row] for row in [[*rows[0]], *([*row.values()] for row in rows)]]
+    ends = (cell[_WIDEST_PADDING:] for row in cells for cell in row if len(cell) > _WIDEST_PADDING)
+    head, *body = ([cell[:_WIDEST_PADDING] + _MORE * (len(cell) > _WIDEST_PADDING) for cell in row] for row in cells)
+    return re.sub(_MORE, lambda _: next(ends), aligned(head, body))
+
+
+def csv(head: list[str], rows: Iterable[Row]) -> None:
+    from ..report.tables import csv_lines
+
+    click.echo(csv_lines([head] if head else []), nl=False)
+    for batch in _batches(rows):
+        cells = ([cell.hex() if isinstance(cell, bytes) else cell for cell in row.values()] for row in batch)
+        click.echo(csv_lines(cells, from_sql=True), nl=False)
 
 
 def rows(found: Iterable[Row], wants_json: bool, empty: str = "(no rows)") -> None:

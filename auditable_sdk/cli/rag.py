@@ -13,7 +13,7 @@ import click
 
 from .. import extras
 from . import output
-from .common import BadInput, CheckFailed, existing_ledger
+from .common import BadInput, CheckFailed, bad_input, existing_ledger
 
 if TYPE_CHECKING:
     from ..auditors.rag.traces import BadLine, Report, Trace
@@ -72,7 +72,7 @@ def rag(
         raise click.UsageError("--fail-under must be a number from 0 to 1.")
     _check_apart([file, config], [json_out, markdown_out, html_out])
     items: Iterable[Trace | BadLine]
-    try:
+    with bad_input(auditor.RagError):
         settings = auditor.Settings.load(config) if config else auditor.Settings()
         settings = dataclasses.replace(
             settings,
@@ -85,8 +85,6 @@ def rag(
         else:
             items = auditor.read_traces(sys.stdin.buffer if file == "-" else str(file))
         judge = auditor.load_model(model or auditor.DEFAULT_MODEL) if semantic or model else None
-    except auditor.RagError as error:
-        raise BadInput(output.text(error)) from None
 
     report = Report([], judge.name if judge else "lexical")
     for item in _with_progress(items) if judge else items:
@@ -102,14 +100,14 @@ def rag(
     for path, render in (json_out, _as_json), (markdown_out, as_markdown), (html_out, as_html):
         if path:
             _write(path, render(report))
-    _conclude(report, "standard input" if file == "-" else output.text(file), fail_under, fail_on)
+    _conclude(report, "standard input" if file == "-" else str(file), fail_under, fail_on)
 
 
 def _check_apart(inputs: list[str | None], outputs: list[Path | None]) -> None:
     taken = {os.path.realpath(path) for path in inputs if path}
     for path in filter(None, outputs):
         if os.path.realpath(path) in taken and not path.is_char_device():
-            raise BadInput(f"{output.text(path)} would be overwritten. Give each report a file of its own.")
+            raise BadInput(f"{path} would be overwritten. Give each report a file of its own.")
         taken.add(os.path.realpath(path))
 
 
@@ -129,24 +127,24 @@ def _write(path: Path, text: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, "utf-8", "backslashreplace")
     except OSError as error:
-        raise BadInput(f"{output.text(path)} cannot be written: {output.text(error)}. Choose another path.") from None
+        raise BadInput(f"{path} cannot be written: {error}. Choose another path.") from None
 
 
 def _show(report: "Report") -> None:
     from ..report.rag import sentence_of, summary
 
     for trace in report.traces:
-        output.echo(f"{trace.score:.3f}  {output.text(trace.id)}")
+        output.say(f"{trace.score:.3f}  {trace.id}")
         for finding in trace.findings:
-            output.echo(f"       {finding.kind}: {output.text(finding.message)}")
+            output.say(f"       {finding.kind}: {finding.message}")
             if sentence := sentence_of(trace, finding):
-                output.echo(f"         > {output.text(sentence[:200])}{'...' * (len(sentence) > 200)}")
+                output.say(f"         > {sentence[:200]}{'...' * (len(sentence) > 200)}")
     output.echo(summary(report))
 
 
 def _conclude(report: "Report", name: str, fail_under: float | None, fail_on: tuple[str, ...]) -> None:
     for error in report.errors:
-        output.echo(f"{name}, line {error.line}: {output.text(error.cause)}.", err=True)
+        output.say(f"{name}, line {error.line}: {error.cause}.", err=True)
     if report.errors:
         raise BadInput(
             f"{len(report.errors)} of the traces in {name} could not be audited. "

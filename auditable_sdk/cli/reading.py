@@ -1,63 +1,20 @@
 """Commands that read the ledger: sql, runs and show."""
 
 import json
+from itertools import chain
 from typing import Any
 
 import click
 
-from auditable_ledger import reader
-from auditable_ledger.directory import Directory
+from auditable_ledger import queries, reader
+from auditable_ledger.queries import Row, first
+from auditable_ledger.reader import Query
 
-from .._config.settings import catch_up
-from .._recovery.review_queue import standing
-from ..analysis.run_queries import LISTING
-from ..report.checks import last_failure
-from ..report.endings import ending
+from .._recovery.statuses import ending, standing
 from . import output
-from .common import BadInput, existing_ledger
+from .common import BadInput, ledger_to_show
 
-_ACTION = """action_id, step_id, run_id, gate, key, status, verdict, reason, blind, shadow, cost, args, result, error,
-    decision_id, started_at, changed_at, watch_until, approved_by, approved_until, rejected"""
-_RUN = "run_id, runs.agent, runs.started_at, runs.status, runs.ended_at, runs.error"
-_RUNS = f"""SELECT {_RUN}, steps, actions FROM ({LISTING}) AS listed JOIN runs USING (run_id)
-ORDER BY runs.started_at DESC, runs.seq DESC"""
 _JSON_COLUMNS = "args", "result", "body", "detail", "states"
-
-
-def ledger_to_show() -> Directory:
-    """Up to date, and with a warning if its last check failed."""
-    directory = existing_ledger().directory
-    catch_up()
-    if failure := last_failure(directory):
-        output.echo(f"Warning: {output.text(failure)} `auditable verify` checks again.", err=True)
-    return directory
-
-
-def _erased(seq: str) -> str:
-    return f"""(SELECT json_extract(body, '$.payload') IS NOT NULL AND p.seq IS NULL
-        FROM records AS e LEFT JOIN payloads AS p USING (seq) WHERE e.seq = {seq}) AS erased"""
-
-
-def _marked(row: dict[str, Any]) -> dict[str, Any]:
-    """`erased` is there only when it is true."""
-    return row | {"erased": True} if row.pop("erased") else row
-
-
-def _actions(where: str, value: str) -> list[dict[str, Any]]:
-    """`standing` is there only when it says more than `status`."""
-    found = select(f"SELECT {_ACTION}, {_erased('intent_seq')} FROM actions WHERE {where}", value)
-    for row in found:
-        if (word := standing(row)) != row["status"]:
-            row["standing"] = word
-        del row["rejected"]
-    return [_marked(row) for row in found]
-
-
-def select(sql: str, *params: object) -> list[dict[str, Any]]:
-    found = list(reader.rows(existing_ledger().directory, sql, params))
-    for row in found:
-        row.update({name: json.loads(row[name]) for name in _JSON_COLUMNS if row.get(name)})
-    return found
 
 
 @click.command()
@@ -65,10 +22,25 @@ def select(sql: str, *params: object) -> list[dict[str, Any]]:
 @click.option(
     "-p", "--param", "params", type=(str, str), multiple=True, metavar="NAME VALUE", help="A value for :NAME."
 )
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV, which a spreadsheet can open safely.")
+@click.option("--nl", is_flag=True, help="Print one JSON object a line.")
 @output.json_option
-def sql(query: str, params: tuple[tuple[str, str], ...], as_json: bool) -> None:
+def sql(query: str, params: tuple[tuple[str, str], ...], as_csv: bool, nl: bool, as_json: bool) -> None:
     """Run one read-only SQL statement."""
-    output.rows(reader.rows(ledger_to_show(), query, dict(params)), as_json)
+    if as_csv and (nl or as_json):
+        raise BadInput("--csv is a format of its own. Leave out --json and --nl.")
+    directory = ledger_to_show()
+    with reader.reading(directory, by_index=False) as ask:
+        rows = ask(query, dict(params))
+        if nl:
+            for row in rows:
+                output.json_line(row)
+        elif not as_csv:
+            output.rows(rows, as_json)
+        elif top := next(rows, None):
+            output.csv([*top], chain([top], rows))
+        else:
+            output.csv(queries.columns(ask, query, dict(params), on_postgres=bool(directory.store)), [])
 
 
 @click.command()
@@ -77,7 +49,7 @@ def sql(query: str, params: tuple[tuple[str, str], ...], as_json: bool) -> None:
 def runs(limit: int | None, as_json: bool) -> None:
     """List runs, newest first."""
     directory = ledger_to_show()
-    found = reader.rows(directory, _RUNS, [None, limit or -1])
+    found = reader.rows(directory, queries.runs.LISTING_WITH_ENDS, [None, limit or -1])
     if as_json:
         output.json_rows(found)
         return
@@ -95,10 +67,10 @@ def show(id: str, as_json: bool) -> None:
 
     ID is its id, an action's key, or a record's seq.
     """
-    ledger_to_show()
-    found = _action(id) or _run(id) or _step(id) or _record(id)
+    with reader.reading(ledger_to_show(), by_index=False) as query:
+        found = _action(query, id) or _run(query, id) or _step(query, id) or _record(query, id)
     if found is None:
-        raise BadInput(f"no run, action, step or record is called {output.text(id)}. `auditable runs` lists runs.")
+        raise BadInput(f"no run, action, step or record is called {id}. `auditable runs` lists runs.")
     if as_json:
         output.as_json(found)
         return
@@ -120,11 +92,11 @@ _TABLES = {
 }
 
 
-def _status(row: dict[str, Any]) -> Any:
+def _status(row: Row) -> Any:
     return row.get("standing", row["status"])
 
 
-def _cell(row: dict[str, Any], column: str) -> Any:
+def _cell(row: Row, column: str) -> Any:
     value = _status(row) if column == "status" else row[column]
     if value is None and row.get("erased") and column in ("args", "reason"):
         return "[erased]"
@@ -134,79 +106,66 @@ def _cell(row: dict[str, Any], column: str) -> Any:
     return text if len(text) <= 80 else text[:77] + "..."
 
 
-def _steps(where: str, value: str) -> list[dict[str, Any]]:
-    sql = f"SELECT *, {_erased('steps.seq')} FROM steps WHERE {where} ORDER BY started_at NULLS FIRST, step_id"
-    found = select(sql, value)
-    return [_marked(row) for row in found]
+def _select(query: Query, sql: str, value: object) -> list[Row]:
+    """With JSON decoded. `erased` is there only when it is true, and `standing` when it says more than `status`."""
+    found = list(query(sql, [value]))
+    for row in found:
+        row.update({name: json.loads(row[name]) for name in _JSON_COLUMNS if row.get(name)})
+        if "rejected" in row:
+            if (word := standing(row)) != row["status"]:
+                row["standing"] = word
+            del row["rejected"]
+        if row.pop("erased", False):
+            row["erased"] = True
+    return found
 
 
-def _links(step_id: str) -> dict[str, Any]:
-    named = "SELECT d.*, (SELECT name FROM step_rows WHERE step_id = d.depends_on) AS name FROM dependencies AS d"
+def _links(query: Query, step_id: str) -> Row:
     return {
-        "touches": select("SELECT resource, mode, grade FROM touches WHERE step_id = ? ORDER BY 1, 2, at", step_id),
-        "dependencies": select(f"{named} WHERE d.step_id = ?", step_id),
+        "touches": _select(query, queries.resources.STEP_TOUCHES, step_id),
+        "dependencies": _select(query, queries.resources.STEP_DEPENDENCIES, step_id),
     }
 
 
-def action_view(action: dict[str, Any]) -> dict[str, Any]:
-    """Add what the agent saw, and what was true before and after."""
-    id = action["action_id"]
-    for column in "intent_seq", "outcome_seq":
-        for row in select(
-            f"SELECT states FROM payloads, actions AS a WHERE action_id = ? AND payloads.seq = a.{column}", id
-        ):
-            for moment, values in (row["states"] or {}).items():
-                if moment != "late":
-                    action[moment] = {alias: value["json"] for alias, value in values.items()}
-    return action
-
-
-def _action(id: str) -> dict[str, Any] | None:
-    found = _actions("action_id = ?", id)
-    if not found and not select("SELECT 1 FROM runs WHERE run_id = ?", id):
-        found = _actions("key = ? ORDER BY seq DESC LIMIT 1", id)
+def _action(query: Query, id: str) -> Row | None:
+    """With what the agent saw, and what was true before and after."""
+    found = _select(query, queries.actions.BY_ID, id)
+    if not found and not first(query, queries.runs.BY_ID, id):
+        found = _select(query, queries.actions.LATEST_BY_KEY, id)
     if not found:
         return None
-    action = action_view(found[0])
-    reviews = "SELECT reason, opened_at, decided_by, decision, decided_at, note FROM reviews WHERE action_id = ?"
-    return {
-        "type": "action",
-        **action,
-        **_links(action["step_id"]),
-        "steps": _steps("step_id IN (SELECT step_id FROM step_rows WHERE action_id = ?)", action["action_id"]),
-        "reviews": select(f"{reviews} ORDER BY seq", action["action_id"]),
-    }
+    action, id = found[0], found[0]["action_id"]
+    case = first(query, queries.actions.CASE, id)
+    for states in case["intent_states"], case["outcome_states"]:
+        for moment, values in json.loads(states or "{}").items():
+            if moment != "late":
+                action[moment] = {alias: value["json"] for alias, value in values.items()}
+    steps, reviews = _select(query, queries.steps.OF_ACTION, id), _select(query, queries.actions.REVIEWS, id)
+    return {"type": "action", **action, **_links(query, action["step_id"]), "steps": steps, "reviews": reviews}
 
 
-def _run(id: str) -> dict[str, Any] | None:
-    found = select(f"SELECT {_RUN} FROM runs WHERE run_id = ?", id)
-    if not found:
+def _run(query: Query, id: str) -> Row | None:
+    if not (row := first(query, queries.runs.BY_ID, id)):
         return None
     # A call outside any run gives its id to its run, and is the more useful thing to show.
-    step = _step(id)
-    row = found[0]
+    step = _step(query, id)
     if row["status"] == "error" and not step:
-        with reader.reading(existing_ledger().directory) as query:
-            row["standing"] = ending(query, row)
-    actions = _actions("run_id = ? ORDER BY seq", id)
-    run = {"type": "run", **row, "steps": _steps("run_id = ?", id), "actions": actions}
-    return run | step if step else run
+        row["standing"] = ending(query, row)
+    steps, actions = _select(query, queries.steps.OF_RUN, id), _select(query, queries.actions.OF_RUN, id)
+    return {"type": "run", **row, "steps": steps, "actions": actions} | (step or {})
 
 
-def _step(id: str) -> dict[str, Any] | None:
-    found = _steps("step_id = ?", id)
-    return {"type": "step", **found[0], **_links(id)} if found else None
+def _step(query: Query, id: str) -> Row | None:
+    found = _select(query, queries.steps.BY_ID, id)
+    return {"type": "step", **found[0], **_links(query, id)} if found else None
 
 
-def _record(id: str) -> dict[str, Any] | None:
-    by_seq = id.isascii() and id.isdigit() and len(id) < 19
-    found = select(
-        f"""SELECT r.*, detail, args, result, states, {_erased("r.seq")}
-        FROM records AS r LEFT JOIN payloads USING (seq)
-        WHERE {"r.seq" if by_seq else "record_id"} = ?""",
-        int(id) if by_seq else id.lower(),
-    )
-    return {"type": "record", **_marked(found[0])} if found else None
+def _record(query: Query, id: str) -> Row | None:
+    if id.isascii() and id.isdigit() and len(id) < 19:
+        found = _select(query, queries.records.BY_SEQ, int(id))
+    else:
+        found = _select(query, queries.records.BY_ID, id.lower())
+    return {"type": "record", **found[0]} if found else None
 
 
 COMMANDS = [sql, runs, show]

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import sys
-import time
 from collections.abc import Callable
 
 import click
@@ -12,12 +11,11 @@ import click
 from auditable_ledger import clock
 from auditable_ledger.errors import Busy
 
-from .._config.settings import seconds
 from .._gate.errors import LedgerUnavailable
 from .._gate.runner import Runner
 from .._recovery.sweep import Results, SweepResult, one_pass
 from . import output
-from .common import BadInput, existing_ledger, import_modules, stopped_by_signal
+from .common import BadInput, existing_ledger, import_modules, parsed_duration, sleep, stopped_by_signal
 
 Pass = Callable[[Callable[[], bool], Results], list[SweepResult]]
 
@@ -47,10 +45,7 @@ def sweep(
 
     MODULE defines the gates and sources: a dotted name, or the path of a .py file.
     """
-    try:
-        pause = None if every is None else seconds(every, "--every")
-    except ValueError as error:
-        raise BadInput(output.text(error)) from None
+    pause = None if every is None else parsed_duration(every, "--every")
     if pause == 0:
         raise BadInput("--every must be longer than zero, as in --every 60s.")
     import_modules(modules)
@@ -95,10 +90,8 @@ def _watch(sweep_once: Pass, pause: float, as_json: bool) -> None:
             if known[result.action_id] != before.get(result.action_id, ("ALLOW", "committed", None)):
                 _print_change(result, as_json)
         if outage != (outage := trouble):
-            output.echo(f"{clock.now()} {output.text(trouble or 'the ledger is available')}", err=True)
-        wake = time.monotonic() + pause
-        while not stopped() and (left := wake - time.monotonic()) > 0:
-            time.sleep(min(left, 0.1))
+            output.say(f"{clock.now()} {trouble or 'the ledger is available'}", err=True)
+        sleep(pause, stopped)
 
 
 def _print_change(result: SweepResult, as_json: bool) -> None:

@@ -1,7 +1,6 @@
 """The `report` command."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import click
 
 from . import output
-from .common import BadInput, existing_ledger
+from .common import BadInput, bad_input, existing_ledger, file_outside, writing
 
 if TYPE_CHECKING:
     from ..report.audit import AuditReport
@@ -59,22 +58,18 @@ def report(
     path = None if path == "-" else path
     form = _format(path, form, as_json)
     directory = existing_ledger().directory
-    target = None if path is None else _target(path, directory.path)
-    try:
+    target = None if path is None else file_outside(directory, path)
+    with bad_input(LookupError):
         made = build(run, verify=verify)
-    except LookupError as error:
-        raise BadInput(output.text(error)) from None
     if path is None and form == "text":
         output.echo(_rendered(made, form, min(shutil.get_terminal_size().columns, _WIDEST)).rstrip("\n"))
     elif path is None or target is None:
         with click.open_file(path or "-", "wb") as file:
             file.write(_rendered(made, form).encode())
     else:
-        try:
+        with writing(path):
             directory.publish(target, _rendered(made, form).encode(), 0o600, replace=True)
-        except OSError as error:
-            raise BadInput(output.text(f"cannot write {path}: {error.strerror}.")) from None
-        output.echo(output.text(f"Wrote {path}. Run {made.run_id}: {made.verdict}. {made.headline}"))
+        output.say(f"Wrote {path}. Run {made.run_id}: {made.verdict}. {made.headline}")
     if made.integrity.ok is False:
         raise SystemExit(1)
 
@@ -85,20 +80,8 @@ def _format(path: str | None, form: str | None, as_json: bool) -> str:
     if as_json or form or path is None:
         return "json" if as_json else form or "text"
     if (by_name := _FORMATS.get(Path(path).suffix.lower())) is None:
-        raise BadInput(f"{output.text(path)} names no format. End it in .md, .json, .html or .txt, or pass --format.")
+        raise BadInput(f"{path} names no format. End it in .md, .json, .html or .txt, or pass --format.")
     return by_name
-
-
-def _target(path: str, ledger: Path) -> Path | None:
-    """None for a pipe or a device, which is written to and not replaced."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        return None
-    target = Path(os.path.realpath(path))
-    if target.is_relative_to(os.path.realpath(ledger)):
-        raise BadInput(f"{output.text(path)} is inside the ledger, where an erasure would miss it. Write it elsewhere.")
-    if not target.parent.is_dir():
-        raise BadInput(f"there is no directory {output.text(target.parent)}.")
-    return target
 
 
 def _rendered(made: "AuditReport", form: str, width: int = _WIDEST) -> str:

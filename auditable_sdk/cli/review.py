@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import getpass
 import json
 import shlex
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -18,29 +16,18 @@ from .._recovery.quarantine import in_force, release
 from .._recovery.quarantine import quarantine as impose
 from .._recovery.review_queue import Review, digest, live_states, open_reviews
 from . import output
-from .common import BadInput, existing_ledger, import_modules
+from .common import BadInput, bad_input, existing_ledger, import_modules, ledger_to_show, login
 from .output import F
-from .reading import ledger_to_show
-
-
-def _login() -> str | None:
-    with contextlib.suppress(OSError, KeyError):
-        return getpass.getuser()
-    return None
 
 
 def _signed(command: F) -> F:
-    by = click.option("--by", default=_login, metavar="NAME", help="Who decides. Default: your login name.")
+    by = click.option("--by", default=login, metavar="NAME", help="Who decides. Default: your login name.")
     return by(click.option("--note", help="Why, for the record.")(command))
 
 
-@contextlib.contextmanager
-def _deciding() -> Iterator[None]:
+def _deciding() -> contextlib.AbstractContextManager[None]:
     existing_ledger()
-    try:
-        yield
-    except (LookupError, ValueError) as error:
-        raise BadInput(output.text(error)) from None
+    return bad_input(LookupError, ValueError)
 
 
 @click.group()
@@ -64,7 +51,7 @@ def list_reviews(modules: tuple[str, ...], as_json: bool) -> None:
         output.json_rows(map(dataclasses.asdict, reviews))
         return
     for found in reviews:
-        output.echo(f"{found.action_id}  {output.text(found.gate)}  {found.status}")
+        output.say(f"{found.action_id}  {found.gate}  {found.status}")
         shown = {"key": found.key, "opened": found.opened_at, "why": found.reason, "arguments": found.args}
         shown |= {"the agent saw": found.snapshot, "the agent never read": ", ".join(found.unread)}
         shown |= {"true now" if found.live else "last recorded": found.latest, "not read now": found.obstacle}
@@ -112,7 +99,7 @@ def approve(action_id: str, modules: tuple[str, ...], state: str | None, by: str
             raise ValueError("the live state has moved since it was listed. Look at it again before deciding.")
         else:
             decisions.approve_shown(action_id, live, by=by, note=note)
-    output.echo(f"Approved {output.text(action_id)}.")
+    output.say(f"Approved {action_id}.")
 
 
 @review.command()
@@ -123,7 +110,7 @@ def reject(action_id: str, by: str, note: str | None) -> None:
     with _deciding():
         decisions.reject(action_id, by=by, note=note)
     pending = load_one(action_id).stored.status == "committed"
-    output.echo(f"Rejected {output.text(action_id)}.{' It is not reversed until the next sweep.' * pending}")
+    output.say(f"Rejected {action_id}.{' It is not reversed until the next sweep.' * pending}")
 
 
 @review.command()
@@ -144,7 +131,7 @@ def resolve(
         raise BadInput(f"--result is not JSON ({error}). Quote text twice, as in --result '\"sent\"'.") from None
     with _deciding():
         decisions.resolve(action_id, happened=happened, reversed=by_hand, result=value, by=by, note=note)
-    output.echo(f"Resolved {output.text(action_id)}.")
+    output.say(f"Resolved {action_id}.")
 
 
 @click.command()

@@ -12,9 +12,9 @@ from auditable_ledger.errors import LedgerError
 from auditable_ledger.postgres.directory import FleetDirectory
 
 from .._config import settings
-from .._config.settings import catch_up, seconds
+from .._config.settings import catch_up
 from . import output
-from .common import BadInput, CheckFailed, existing_ledger
+from .common import BadInput, CheckFailed, bad_input, existing_ledger, parsed_duration
 from .integrity import latest_checkpoint
 
 
@@ -29,18 +29,15 @@ def serve(idle_timeout: str | None) -> None:
     """Run the ledger process in the foreground, as a service would."""
     from auditable_ledger.sidecar import Server
 
-    try:
-        idle = None if idle_timeout is None else seconds(idle_timeout, "--idle-timeout")
-    except ValueError as error:
-        raise BadInput(output.text(error)) from None
+    idle = None if idle_timeout is None else parsed_duration(idle_timeout, "--idle-timeout")
     directory = settings.client().directory
     server = Server(directory, mode="sidecar", idle_timeout=idle)
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, lambda *_: server.stop())
     try:
-        served = server.serve(ready=lambda: output.echo(f"Serving {output.text(directory)}", err=True))
+        served = server.serve(ready=lambda: output.say(f"Serving {directory}", err=True))
     except OSError as error:
-        raise CheckFailed(f"{output.text(directory)} cannot be served: {output.text(error)}") from None
+        raise CheckFailed(f"{directory} cannot be served: {error}") from None
     if not served:
         raise CheckFailed("another process already serves this ledger. Stop it with `auditable ledger stop`.")
 
@@ -80,7 +77,7 @@ def stop() -> None:
 @ledger.command()
 def recover() -> None:
     """Accept a loss of records as a recorded gap, and rebuild the derived tables."""
-    output.echo(output.text(existing_ledger().recover()))
+    output.say(existing_ledger().recover())
 
 
 @ledger.command()
@@ -101,14 +98,11 @@ def publish(to: str | None, command: str | None, every: str | None, off: bool, a
     if off:
         publishing.clear_schedule(directory)
     elif (to, command, every) != (None, None, None):
-        try:
-            interval = seconds(every or "5m", "--every")
-        except ValueError as error:
-            raise BadInput(output.text(error)) from None
+        interval = parsed_duration(every or "5m", "--every")
         if not (to or (command and command.strip())):
             raise BadInput("say where checkpoints go, with --to DIR or --command COMMAND.")
         if not directory.is_ours():
-            raise BadInput(f"{output.text(directory)} belongs to another user. Run this as them.")
+            raise BadInput(f"{directory} belongs to another user. Run this as them.")
         if to:
             to = os.path.abspath(to)
             if Path(os.path.realpath(to)).is_relative_to(os.path.realpath(directory.path)):
@@ -117,7 +111,7 @@ def publish(to: str | None, command: str | None, every: str | None, off: bool, a
         try:
             publishing.set_schedule(directory, publishing.Schedule(interval, to, command), latest_checkpoint()[0])
         except LedgerError as error:
-            raise CheckFailed(output.text(f"the schedule was not set, since {error}")) from None
+            raise CheckFailed(f"the schedule was not set, since {error}") from None
     schedule = publishing.schedule_of(directory)
     report = {"to": schedule.to, "command": schedule.command, "every_seconds": schedule.every} if schedule else {}
     if as_json:
@@ -136,15 +130,13 @@ def backup(directory: Path, no_key: bool, as_json: bool) -> None:
 
     source = existing_ledger().directory
     catch_up()
-    try:
+    with bad_input(ValueError):
         verified = back_up(source, directory, with_key=not no_key)
-    except ValueError as error:
-        raise BadInput(output.text(error)) from None
     has_key = Directory(directory).signing_key.exists()
     if as_json:
         output.as_json({"dir": str(directory), "records": verified.records, "root": verified.root, "has_key": has_key})
         return
-    output.echo(f"Copied {verified.records} records to {output.text(directory)}, and verified them.")
+    output.say(f"Copied {verified.records} records to {directory}, and verified them.")
     output.echo(
         "It holds the signing key: guard it." if has_key else "It lacks the signing key, which a restore needs."
     )
@@ -164,18 +156,16 @@ def restore(backup: str) -> None:
     source.expect, client.directory.expect = client.directory.expect, None
     source.require_expected()
     client.directory.on_create = lambda: None
-    try:
+    with bad_input(ValueError):
         if isinstance(client.directory, FleetDirectory):
             from auditable_ledger.audit.backup import restore_to_fleet
 
             verified = restore_to_fleet(source, client.directory)
         else:
             verified, aside = restore(source, client.directory, client.stop)
-    except ValueError as error:
-        raise BadInput(output.text(error)) from None
-    output.echo(f"Restored {verified.records} records to {output.text(client.directory.shown)}.")
+    output.say(f"Restored {verified.records} records to {client.directory.shown}.")
     if aside:
-        output.echo(f"The database that was there is in {output.text(aside)}, until the next erasure.")
+        output.say(f"The database that was there is in {aside}, until the next erasure.")
     output.echo("Payments, reversals, decisions and erasures since the backup are forgotten.")
     output.echo("Stop sweeps and check that period against your providers. Then run `auditable ledger recover`.")
 
@@ -190,10 +180,8 @@ def migrate(as_json: bool) -> None:
         raise BadInput("say where the ledger goes: set AUDITABLE_STORE to postgresql://USER:PASSWORD@HOST/DATABASE.")
     from auditable_ledger.postgres import migration
 
-    try:
+    with bad_input(ValueError):
         moved = migration.migrate(directory, client.stop)
-    except ValueError as error:
-        raise BadInput(output.text(error)) from None
     if moved.aside:
         client.stop()  # an agent may have started one for SQLite meanwhile
     catch_up()
@@ -206,7 +194,7 @@ def migrate(as_json: bool) -> None:
         output.echo(f"The ledger is already in {where}, with {moved.records} records.")
         return
     output.echo(f"Moved the ledger to {where}. It has {moved.records} records, and its verifier key is unchanged.")
-    output.echo(f"The SQLite database is in {output.text(moved.aside)}, until the next erasure or until you delete it.")
+    output.say(f"The SQLite database is in {moved.aside}, until the next erasure or until you delete it.")
     output.echo("Give every process that uses this directory the same AUDITABLE_STORE. Other hosts can now join.")
 
 

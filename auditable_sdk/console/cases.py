@@ -6,29 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from auditable_ledger import queries
+from auditable_ledger.queries import Row
+from auditable_ledger.states import IN_DOUBT
 from auditable_ledger.tlog.record import decode_detail, decode_states
 
 from .._gate.action import Moment
 from .._gate.definition import registry
 from .._gate.errors import LedgerUnavailable
-from .._recovery.review_queue import IN_DOUBT, answers, digest, doubt_of, live_states
+from .._recovery.review_queue import answers, digest, live_states
+from .._recovery.statuses import DOUBTS
 from .._values.diff import Path
 from ..report.audit.comparing import compare
 from ..report.audit.model import MOMENTS, Comparison
 from .display import exact, written
-from .site import Row, Site
-
-# One statement, so that `rev` is that of everything shown.
-_CASE = """SELECT a.*, r.seq AS review, r.reason AS question, r.opened_at, i.seq IS NULL AS erased, i.detail,
-    i.states AS intent_states, (SELECT states FROM payloads WHERE seq = a.outcome_seq) AS outcome_states,
-    (SELECT states FROM payloads WHERE seq = r.seq) AS review_states,
-    (SELECT states FROM step_rows AS s JOIN payloads USING (seq)
-        WHERE s.run_id = a.run_id AND s.action_id = a.action_id AND s.kind = 'compensation' ORDER BY seq DESC LIMIT 1
-    ) AS reversal_states,
-    (SELECT agent FROM step_rows WHERE step_id = a.step_id) AS agent,
-    (SELECT basis FROM steps WHERE step_id = a.decision_id) AS basis
-FROM actions AS a LEFT JOIN payloads AS i ON i.seq = a.intent_seq
-LEFT JOIN reviews AS r ON r.action_id = a.action_id AND r.decision IS NULL WHERE a.action_id = ?"""
+from .site import Site
 
 
 @dataclass
@@ -52,7 +44,7 @@ class Case:
     @property
     def question(self) -> str | None:
         row = self.row
-        return row["question"] or (doubt_of(row["status"]) if row["status"] in IN_DOUBT else None)
+        return row["question"] or (DOUBTS[row["status"]][0] if row["status"] in IN_DOUBT else None)
 
     @property
     def answers(self) -> list[str]:
@@ -114,7 +106,7 @@ def _leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def recorded_case(site: Site, action_id: str) -> Case:
-    row = site.one(f"action {action_id}", _CASE, action_id)
+    row = site.one(f"action {action_id}", queries.actions.CASE, action_id)
     intent, outcome, review, reversal = (
         decode_states(row.pop(f"{name}_states") or "{}") for name in ("intent", "outcome", "review", "reversal")
     )

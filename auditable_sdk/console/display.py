@@ -12,24 +12,13 @@ from markupsafe import Markup, escape
 
 from auditable_ledger import clock
 
-from .._recovery.review_queue import standing
+from .._recovery.statuses import CONSOLE_TONES, standing
 from ..report.audit.words import INVISIBLE, amount, count, pieces, when
 
 # Controls, lone surrogates, and what is invisible or reorders text, as it could a payee's name.
 _HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]|" + INVISIBLE)
 _LIKE_JSON = re.compile(r'|null|true|false|\[\]|\{\}|".*"', re.S)
 _EXACT = msgspec.json.Encoder(decimal_format="number")
-
-# A tone is a colour together with a sign.
-_TONES = {
-    "good": "ok committed approved happened ALLOW OK CLEAN",
-    "wait": "pending_review in_doubt paused running compensating expired warning "
-    "HUMAN_REVIEW WATCH ALERT NEEDS_REVIEW IN_PROGRESS",
-    "bad": "blocked rejected failed compensation_failed error crashed refused interrupted "
-    "BLOCK UNVERIFIED FINDINGS REFUSED",
-    "back": "compensated ROLLBACK RECOVERED",
-}
-_TONE_OF = {word: tone for tone, words in _TONES.items() for word in words.split()} | {"reversal pending": "wait"}
 
 
 class _Verbatim:
@@ -117,9 +106,7 @@ def environment() -> jinja2.Environment:
         auto_reload=False,
     )
     templates.globals["link"] = link
-    templates.filters.update(
-        verbatim=_Verbatim, pretty=_pretty, spaced=_spaced, clip=_clip, span=span, when=_when, ago=_ago
-    )
-    templates.filters.update(standing=standing)
-    templates.filters.update(counted=count, prose=_prose, amount=amount, tone=lambda word: _TONE_OF.get(word, "plain"))
+    templates.filters.update(verbatim=_Verbatim, pretty=_pretty, spaced=_spaced, clip=_clip, prose=_prose)
+    templates.filters.update(span=span, when=_when, ago=_ago, counted=count, amount=amount)
+    templates.filters.update(standing=standing, tone=lambda word: CONSOLE_TONES.get(word, "plain"))
     return templates

@@ -10,12 +10,13 @@ from starlette.routing import Route
 from auditable_ledger import clock, saved
 from auditable_ledger.audit.verify import keyring_of, snapshot
 from auditable_ledger.errors import LedgerError, VerificationError
+from auditable_ledger.queries import Row
 from auditable_ledger.tlog.keyring import fleet_of
 from auditable_ledger.tlog.note import BadNote
 
 from .. import evidence
 from ..report import checks
-from .site import Row, Site, site_of, text
+from .site import Site, site_of, text
 
 _VERIFY_SECONDS = 86_400  # it reads every record, and the person chose to wait
 
@@ -26,9 +27,9 @@ def _signed(site: Site) -> Row:
         return {}
     try:
         with snapshot(site.directory) as store:
-            note, lineage = store.note() or "", keyring_of(store)
-        keys = [*map(str, lineage.keys)]
-        return {"note": note, "checkpoint": lineage.open(note), "keys": keys, "fleet": fleet_of(lineage)}
+            note, keyring = store.note() or "", keyring_of(store)
+        keys = [*map(str, keyring.keys)]
+        return {"note": note, "checkpoint": keyring.open(note), "keys": keys, "fleet": fleet_of(keyring)}
     except (BadNote, VerificationError) as error:
         return {"fault": str(error)}
 

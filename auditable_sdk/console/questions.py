@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from auditable_ledger import queries
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import VerificationError
 from auditable_ledger.tlog.note import BadNote, VerifierKey
@@ -26,6 +27,9 @@ def _rows(request: Json, directory: Directory) -> Json:
                 return {"columns": list(row), "rows": rows, "more": True}
             columns = list(row)
             rows.append(cells)
+        if not rows:
+            on_postgres = bool(directory.store) and directory.has_tables()
+            columns = queries.columns(query, request["sql"], (), on_postgres=on_postgres)
     return {"columns": columns, "rows": rows, "more": False}
 
 

@@ -8,20 +8,17 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
+from auditable_ledger import queries
+from auditable_ledger.queries import Row
+from auditable_ledger.states import IN_DOUBT
+
 from .._gate.errors import LedgerUnavailable
 from .._recovery import review
-from .._recovery.review_queue import IN_DOUBT
 from .cases import Case, cases
 from .display import link
-from .site import LAST_SEQ, PAGE, Row, Site, StillWorking, number, site_of, text
+from .site import LAST_SEQ, PAGE, Site, StillWorking, number, site_of, text
 
 _CARDS = 10
-
-_REVIEWS = """SELECT r.*, a.gate, a.key, a.status, a.approved_until, a.rejected
-FROM reviews AS r CROSS JOIN actions AS a USING (action_id)"""
-_DECIDED = f"{_REVIEWS} WHERE r.seq < ? AND decision IS NOT NULL ORDER BY r.seq DESC LIMIT {PAGE + 1}"
-_LAST_REVIEW = f"{_REVIEWS} WHERE r.action_id = ? ORDER BY r.seq DESC LIMIT 1"
-_STEPS = f"""SELECT * FROM step_rows WHERE run_id = ? AND action_id = ? ORDER BY started_at NULLS FIRST LIMIT {PAGE}"""
 
 
 class _Refused(Exception):
@@ -35,7 +32,7 @@ def queue_version(site: Site) -> str:
 
 
 def version_of(site: Site, action_id: str) -> str:
-    return "".join(str(row["rev"]) for row in site.rows("SELECT rev FROM actions WHERE action_id = ?", [action_id]))
+    return "".join(str(row["rev"]) for row in site.rows(queries.actions.BRIEF, [action_id]))
 
 
 def _queue(request: Request) -> Response:
@@ -43,7 +40,7 @@ def _queue(request: Request) -> Response:
     version = queue_version(site)
     waiting = [row for row in site.waiting() if row["seq"] >= start]
     shown = cases(site, [row["action_id"] for row in waiting[:_CARDS]])
-    done = site.rows(_LAST_REVIEW, [text(request, "done")])
+    done = site.rows(queries.actions.LAST_REVIEW, [text(request, "done")])
     return site.render(
         "reviews.html",
         version=version,
@@ -57,7 +54,7 @@ def _queue(request: Request) -> Response:
 def _decided(request: Request) -> Response:
     site = site_of(request)
     before = number(request, "before", LAST_SEQ)
-    version, rows = queue_version(site), site.rows(_DECIDED, [before])
+    version, rows = queue_version(site), site.rows(queries.actions.DECIDED_BEFORE, [before, PAGE + 1])
     older = rows[PAGE - 1]["seq"] if len(rows) > PAGE else None
     return site.render("decided.html", version=version, rows=rows[:PAGE], older=older, is_first=before == LAST_SEQ)
 
@@ -74,8 +71,8 @@ def _action_page(site: Site, action_id: str, refused: _Refused | None = None, ty
         case=case,
         refused=refused,
         typed=typed or {},
-        reviews=site.rows("SELECT * FROM reviews WHERE action_id = ? ORDER BY seq", [action_id]),
-        steps=site.rows(_STEPS, [case.row["run_id"], action_id]),
+        reviews=site.rows(queries.actions.REVIEWS, [action_id]),
+        steps=site.rows(queries.steps.FOR_ACTION, [case.row["run_id"], action_id, PAGE]),
     )
 
 

@@ -7,7 +7,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from auditable_ledger import clock
+from auditable_ledger import clock, queries
+from auditable_ledger.queries import Row, first
 
 from ..analysis.recorded_run import version
 from ..auditors.nine import prose
@@ -17,19 +18,11 @@ from ..report.audit.picture import picture
 from ..report.audit.verdict import needs_person
 from . import heat
 from .display import link
-from .site import PAGE, Row, Site, number, site_of, text
+from .site import PAGE, Site, number, site_of, text
 
 _MOST_PROVED = 500  # steps. A longer run is left to the Integrity page, since this one is drawn again and again.
 _MOST_LINES = 60
 _LISTED = 10
-
-_RUN = "SELECT (SELECT count(*) FROM step_rows WHERE run_id = ?1) AS steps FROM runs WHERE run_id = ?1"
-_END = "SELECT status, ended_at FROM runs WHERE run_id = ?"
-_STEP = """SELECT s.*, (SELECT json_extract(body, '$.payload') IS NOT NULL AND p.seq IS NULL
-    FROM records AS r LEFT JOIN payloads AS p USING (seq) WHERE r.seq = s.seq) AS erased
-FROM steps AS s WHERE step_id = ? AND run_id = ?"""
-_TOUCHES = "SELECT DISTINCT resource, mode, grade FROM touches WHERE step_id = ? ORDER BY mode, resource"
-_TIMES = "SELECT step_id, started_at, ended_at FROM step_rows WHERE run_id = ?"
 
 
 class Line(NamedTuple):
@@ -43,12 +36,13 @@ class Line(NamedTuple):
 
 def version_of(site: Site, run_id: str) -> str:
     with site.reading() as query:
-        return str([version(query, run_id), *(tuple(row.values()) for row in query(_END, [run_id]))])
+        run = first(query, queries.runs.BY_ID, run_id)
+        return str([version(query, run_id), run.get("status"), run.get("ended_at")])
 
 
 def _timeline(site: Site, report: AuditReport, focus: str | None) -> tuple[list[Line], float]:
     times = {}
-    for row in site.rows(_TIMES, [report.run_id]):
+    for row in site.rows(queries.steps.TIMES, [report.run_id]):
         ends = [clock.seconds_between(report.started_at, at) for at in (row["started_at"], row["ended_at"]) if at]
         times[row["step_id"]] = max(ends[0], 0) if ends else 0, ends[-1] if ends else 0, len(ends) == 2
     whole = max([1e-6, *(end for _, end, _ in times.values())])
@@ -62,14 +56,14 @@ def _timeline(site: Site, report: AuditReport, focus: str | None) -> tuple[list[
 
 
 def _step(site: Site, report: AuditReport, step_id: str) -> Row:
-    row = site.one(f"step {step_id} in this run", _STEP, step_id, report.run_id)
+    row = site.one(f"step {step_id} in this run", queries.steps.IN_RUN, step_id, report.run_id)
     steps, edges = report.graph.steps, [edge for edge in report.graph.edges if edge.kind == "depends_on"]
     edges.sort(key=lambda edge: edge.stale or edge.reverses)  # of several between two steps, the last is shown
     place = next((step.step for step in steps if step.step_id == step_id), None)
     return row | {
         "place": place,
         "status": row["status"] if place is None else steps[place].status,
-        "touches": site.rows(_TOUCHES, [step_id]),
+        "touches": site.rows(queries.resources.STEP_TOUCHES_ONCE, [step_id]),
         "action_status": None if place is None else steps[place].action_status,
         "rests_on": [*{e.target: (e, steps[e.target]) for e in edges if e.source == place}.values()],
         "bears": [*{e.source: (e, steps[e.source]) for e in edges if e.target == place}.values()],
@@ -80,7 +74,7 @@ def _step(site: Site, report: AuditReport, step_id: str) -> Row:
 
 def _run(request: Request) -> Response:
     site, run_id, focus = site_of(request), text(request, "id"), text(request, "step") or None
-    seen, size = version_of(site, run_id), site.one(f"run {run_id}", _RUN, run_id)["steps"]
+    seen, size = version_of(site, run_id), site.one(f"run {run_id}", queries.runs.SIZE, run_id)["steps"]
     report = build(run_id, verify="run" if size <= _MOST_PROVED else "none")
     lines, seconds = _timeline(site, report, focus)
 

@@ -13,27 +13,21 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
-from auditable_ledger import clock, reader
+from auditable_ledger import clock, queries, reader
 from auditable_ledger.errors import LedgerError
-from auditable_ledger.schema.tables import RARE, WAITING
+from auditable_ledger.queries import Row, first
 
 from .._config import settings
-from .._recovery.review_queue import UNASKED
 from ..integrations import confined
 from ..report.checks import last_failure
 from . import display
 from .guard import Keys
 
 T = TypeVar("T")
-Row = dict[str, Any]
 
 PAGE = 50
 LAST_SEQ = 2**62
-SEQS = "SELECT CAST(value AS BIGINT) FROM json_each({})"  # those in a parameter, which is a JSON list
 _QUESTIONS_AT_ONCE = 3
-
-_EPOCH = f"""SELECT (SELECT count(*) FROM records WHERE {RARE} AND kind = 'erasure') AS erasures,
-    (SELECT count(*) FROM actions WHERE {WAITING} AND status = 'approved' AND approved_until <= ?) AS expired"""
 
 
 class Epoch(NamedTuple):
@@ -77,15 +71,13 @@ class Site:
 
     def epoch(self) -> Epoch:
         try:
-            return Epoch(**self.rows(_EPOCH, [clock.now()])[0])
+            return Epoch(**self.rows(queries.records.EPOCH, [clock.now()])[0])
         except (LedgerError, OSError):  # the page will say why, if it needs the ledger
             return _UNKNOWN
 
     def waiting(self) -> list[Row]:
         """The `seq` and `action_id` of all that waits for a person, oldest first."""
-        sql = f"""SELECT seq, action_id FROM reviews WHERE seq IN ({SEQS.format("?")}) AND decision IS NULL
-            UNION ALL SELECT seq, action_id FROM actions WHERE {UNASKED} ORDER BY 1"""
-        return self.rows(sql, [json.dumps(self.open_reviews())])
+        return self.rows(queries.actions.KNOWN_QUEUE, {"open": json.dumps(self.open_reviews())})
 
     def warning(self) -> str:
         failure = last_failure(self.directory)
@@ -94,20 +86,16 @@ class Site:
     def open_reviews(self) -> list[int]:
         """Each one's `seq`, oldest first. No index finds them, so the table is read once and then followed."""
         with self._lock, self.reading() as query:
-            if not list(query("SELECT 1 FROM records WHERE seq = :seq AND record_id = :record_id", self._seen)):
-                self._open, self._seen = [], {"seq": -1, "record_id": None}  # it is new, or was restored
-            last = list(query("SELECT seq, record_id FROM records ORDER BY seq DESC LIMIT 1", ()))
-            found = query(
-                f"""SELECT seq FROM reviews WHERE seq IN ({SEQS.format("?")}) AND decision IS NULL
-                UNION SELECT seq FROM reviews WHERE seq > ? AND decision IS NULL ORDER BY 1""",
-                [json.dumps(self._open), self._seen["seq"]],
-            )
-            self._open, self._seen = [row["seq"] for row in found], last[0] if last else self._seen
+            if first(query, queries.records.ID_AT, self._seen["seq"]).get("record_id") != self._seen["record_id"]:
+                self._open, self._seen = [], {"seq": -1, "record_id": None}  # it is another ledger, or was restored
+            last = first(query, queries.records.LAST)
+            found = query(queries.actions.STILL_OPEN, {"open": json.dumps(self._open), "after": self._seen["seq"]})
+            self._open, self._seen = [row["seq"] for row in found], last or self._seen
             return self._open
 
     def newest(self) -> str:
         """Changes with every record."""
-        return str(self.rows("SELECT max(seq) AS seq FROM records")[0]["seq"])
+        return next((str(row["seq"]) for row in self.rows(queries.records.LAST)), "None")
 
     def with_sources(self, work: Callable[[], T]) -> T:
         """Raises TimeoutError if `work` could not start in time, and StillWorking if it has not ended."""

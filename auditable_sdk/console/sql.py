@@ -8,9 +8,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from auditable_ledger import reader
+from auditable_ledger.queries import Row
 
-from ..report.export.rows import csv_lines
-from .site import Row, Site, site_of, text
+from ..report.tables import csv_lines
+from .site import Site, site_of, text
 
 ON_PAGE = {"rows": 500, "cell": 2000, "characters": 1_000_000}
 IN_CSV = {"rows": 100_000, "cell": 32_000, "characters": 30_000_000}
@@ -49,7 +50,7 @@ def _page(site: Site, sql: str, found: Row | None = None, error: str | None = No
 
 
 def _file(found: Row) -> Response:
-    lines = csv_lines([found["columns"], *found["rows"]]) if found["rows"] else b""
+    lines = csv_lines([found["columns"], *found["rows"]], from_sql=True) if found["columns"] else b""
     disposition = {"Content-Disposition": 'attachment; filename="auditable.csv"'}
     return Response(codecs.BOM_UTF8 + lines, media_type="text/csv", headers=disposition)
 

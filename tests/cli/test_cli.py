@@ -38,9 +38,9 @@ def paid(payments):
 def test_sql_prints_a_table_or_json(paid):
     query = "select key, json_extract(args, '$.amount') as amount, cost from actions where gate = :gate"
     assert cli("sql", query, "-p", "gate", "pay").splitlines() == [
-        "key    amount   cost",
-        "-----  -------  ------",
-        "pay/1  2083.20  2083.2",
+        "key    amount    cost",
+        "-----  --------  ------",
+        "pay/1  2083.20   2083.2",
     ]
     assert cli_json("sql", query, "-p", "gate", "pay") == [{"key": "pay/1", "amount": "2083.20", "cost": 2083.2}]
     assert cli_json("sql", query, "-p", "gate", "' or ''='") == []
@@ -168,7 +168,6 @@ def test_verify_with_a_pinned_key(paid, tmp_path):
     [
         lambda note: note.encode("utf-8-sig"),
         lambda note: note.replace("\n", "\r\n").encode("utf-16"),
-        lambda note: note.replace("\n", "\r\n").encode("cp1252"),
         lambda note: ("\n" + note.replace("\n", " \n\n")).encode(),
         lambda note: note.strip().encode(),
     ],
@@ -179,9 +178,9 @@ def test_a_checkpoint_file_reads_as_people_save_it(paid, tmp_path, save):
 
 
 def test_a_file_that_is_no_checkpoint_is_bad_input(paid, tmp_path):
-    for content in b"", b"\xfe" * 100_000:
+    for content in b"", b"\xfe" * 100_000, run("checkpoint").encode("cp1252"):
         (tmp_path / "kept").write_bytes(content)
-        assert "not a signed checkpoint" in run("verify", "--checkpoint", tmp_path / "kept", exit=2)
+        assert "not a signed checkpoint in UTF-8" in run("verify", "--checkpoint", tmp_path / "kept", exit=2)
 
 
 def test_sweep_imports_a_file_or_a_module_and_keeps_its_prints_out_of_the_data(paid, funds, tmp_path):

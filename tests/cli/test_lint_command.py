@@ -43,7 +43,7 @@ def lint(text, *flags, name="plan.yaml", exit=0):
         str.encode,
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
-        lambda text: gzip.compress(text.encode("cp1252")),
+        lambda text: gzip.compress(text.encode()),
         lambda text: text.replace("kind", "Kind").replace("tool_call", "TOOL_CALL").encode() + b"\n\n",
     ],
 )

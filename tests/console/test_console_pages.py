@@ -9,8 +9,9 @@ import pytest
 
 import auditable_sdk as audit
 import support
+from auditable_ledger import queries
 from auditable_sdk import evidence
-from auditable_sdk.console import heat, run_list, sql
+from auditable_sdk.console import heat, sql
 from auditable_sdk.testing import throwaway_ledger
 from support.console_scene import Page, busy_day, console, long_run, visitor
 
@@ -25,9 +26,9 @@ def linked(client, address, pattern):
     return found
 
 
-@pytest.mark.parametrize("few", [0, run_list.FEW])
+@pytest.mark.parametrize("few", [0, queries.runs.FEW])
 def test_runs_are_searched_and_filtered(desk, client, monkeypatch, few):
-    monkeypatch.setattr(run_list, "FEW", few)
+    monkeypatch.setattr(queries.runs, "FEW", few)
     busy_day(desk)
     expected = {
         "": "72 71 70 69 68",
@@ -52,7 +53,7 @@ def test_paging_lists_each_run_once_wherever_the_stretch_ends(ledger, client, mo
         with audit.run(name):
             support.echo(1)
     for stretch in 1, 75, 10_000:
-        monkeypatch.setattr(run_list, "STRETCH", stretch)
+        monkeypatch.setattr(queries.runs, "STRETCH", stretch)
         assert linked(client, "runs", r"run\?id=(.+)") == names[::-1]
         assert linked(client, "runs?q=r1", r"run\?id=(.+)") == [name for name in names[::-1] if "r1" in name]
 

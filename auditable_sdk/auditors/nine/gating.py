@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from datetime import UTC
 
-from auditable_ledger import clock, reader
+from auditable_ledger import clock, queries, reader
 
 from ... import _context
 from ..._config import settings
@@ -46,8 +46,8 @@ def _judge(action: Action) -> tuple[str, str]:
         if frame and not frame.silent:
             run, step = frame.run, frame.step
         else:  # a sweep, a replay or a backtest
-            rows = list(query("SELECT run_id, step_id FROM actions WHERE action_id = ?", [action.id]))
-            run, step = rows[0].values() if rows else ("", "")
+            row = queries.first(query, queries.actions.BRIEF, action.id)
+            run, step = row.get("run_id", ""), row.get("step_id", "")
         if run == step:
             raise ReplayUndecidable("it was called outside any run, so nothing is known of what led to it")
         until = clock.stamp(action.at.astimezone(UTC))

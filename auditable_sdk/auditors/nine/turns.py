@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from auditable_ledger import clock
+from auditable_ledger import clock, queries
 from auditable_ledger.reader import Query
 from auditable_ledger.tlog.record import Change, decode_body
 
@@ -50,7 +50,7 @@ def turns_of(query: Query, run_id: str, until: str = clock.END_OF_TIME, without:
     events: dict[str, Event] = {}
     turns: list[list[Event]] = []
     open_turns: dict[str | None, list[Event]] = {}
-    for row in query(_STEPS, params):
+    for row in query(queries.steps.UNTIL, params):
         if row["kind"] not in _COUNTED:
             continue
         event = events[row["step_id"]] = _event(row, until, usual)
@@ -62,7 +62,7 @@ def turns_of(query: Query, run_id: str, until: str = clock.END_OF_TIME, without:
             open_turns.pop(row["agent"], None)
         elif event.kind == "decision":
             open_turns[row["agent"]] = turns[-1]
-    for row in query(_TOUCHES, params):
+    for row in query(queries.resources.EVIDENCE_UNTIL, params):
         if row["step_id"] in events:
             event = events[row["step_id"]]
             (event.reads if row["mode"] == "read" else event.writes).add(row["resource"])
@@ -92,27 +92,6 @@ def _event(row: dict[str, Any], until: str, usual: dict[tuple[str, ...], float])
 
 def _usual_seconds(query: Query, run_id: str) -> dict[tuple[str, ...], float]:
     taken = defaultdict(list)
-    for row in query(_EARLIER, {"run": run_id, "records": _BASELINE_RECORDS}):
+    for row in query(queries.steps.JUST_BEFORE, {"run": run_id, "records": _BASELINE_RECORDS}):
         taken[row["kind"], row["name"], row["model"]].append(clock.seconds_between(row["started_at"], row["ended_at"]))
     return {name: median(times) for name, times in taken.items() if len(times) >= _BASELINE_CALLS}
-
-
-_STEPS = """SELECT step_id, kind, name, model, agent, status, started_at, ended_at, action_id,
-    (SELECT result FROM payloads WHERE seq = s.end_seq AND s.kind IN ('decision', 'retrieval')) AS result,
-    (SELECT body FROM records WHERE seq = s.seq AND s.action_id IS NOT NULL) AS first,
-    (SELECT body FROM records WHERE seq = s.end_seq AND s.action_id IS NOT NULL) AS last,
-    EXISTS (
-        SELECT 1 FROM reviews WHERE action_id = s.action_id AND decision = 'rejected' AND decided_at <= :until
-    ) AS rejected
-FROM step_rows AS s WHERE run_id = :run AND name IS NOT NULL AND started_at < :until
-    AND action_id IS NOT :without AND step_id <> :without
-ORDER BY started_at, seq"""
-
-# A graph's channels are its own memory, not evidence.
-_TOUCHES = """SELECT t.step_id, t.resource, t.mode FROM step_rows AS s CROSS JOIN touches AS t USING (step_id)
-WHERE s.run_id = :run AND t.at <= :until AND substr(t.resource, 1, 6) <> 'state/'"""
-
-_EARLIER = """SELECT s.kind, s.name, s.model, s.started_at, s.ended_at
-FROM runs CROSS JOIN records AS r ON r.seq BETWEEN runs.seq - :records AND runs.seq - 1
-CROSS JOIN step_rows AS s ON s.step_id = json_extract(r.body, '$.step.id') AND s.end_seq = r.seq
-WHERE runs.run_id = :run AND s.status = 'ok' AND s.started_at IS NOT NULL"""

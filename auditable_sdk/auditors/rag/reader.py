@@ -1,6 +1,5 @@
 """Read a file of traces. A bad line is reported with its cause, and the lines after it are still read."""
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -17,12 +16,6 @@ from .traces import BadLine, RagError, Trace
 _LONGEST = 16_000_000  # characters in one line, or in a file that is a single JSON document
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _VALUE = re.compile(r"[^\s,]")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_traces(file: str | os.PathLike[str] | IO[bytes]) -> Iterator[Trace | BadLine]:
@@ -35,8 +28,7 @@ def read_traces(file: str | os.PathLike[str] | IO[bytes]) -> Iterator[Trace | Ba
             stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
         number = 0
         try:
-            encoding = next((name for mark, name in _MARKS if stream.peek(4).startswith(mark)), "utf-8")
-            text = io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding == "utf-8" else "strict")
+            text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), "surrogateescape")
             stack.callback(text.detach)
             opening = True
             while line := text.readline(_LONGEST + 1):
@@ -50,10 +42,9 @@ def read_traces(file: str | os.PathLike[str] | IO[bytes]) -> Iterator[Trace | Ba
                     yield from _document(bare + "\n" + text.read(_LONGEST), number)
                     return
                 opening = False
-                if bare != "\x1a":
-                    yield _line(bare, number)
+                yield _line(bare, number)
         except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-            yield BadLine(number + 1, f"the file is damaged or cut short from about here ({error})")
+            yield BadLine(number + 1, f"the file is damaged or cut short from about here ({error}). Copy it again")
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

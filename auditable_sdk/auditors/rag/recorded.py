@@ -6,16 +6,13 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from auditable_ledger import queries
+
 from ..._config.settings import query
-from ..._values.walk import CUT
+from ..._values.encode import CUT
 from . import shapes
 from .traces import Chunk, RagError, Trace
 
-_STEPS = """SELECT step_id, kind, name, status, args, result, basis, action_id,
-    EXISTS (SELECT 1 FROM touches AS t WHERE t.step_id = s.step_id AND mode = 'write') AS writes
-    FROM steps AS s WHERE run_id = ? ORDER BY coalesce(ended_at, started_at) NULLS FIRST, seq"""
-_READS = """SELECT step_id, resource, result FROM touches JOIN payloads USING (seq) JOIN records USING (seq)
-    WHERE run_id = ? AND kind = 'touch' AND mode = 'read' AND result IS NOT NULL ORDER BY at, seq"""
 _ANSWERING = re.compile(r"answer|respond|reply|generat", re.IGNORECASE)
 _SAID = "answer", "reply", "text", "message", "body", "content"
 
@@ -66,7 +63,7 @@ def trace_of_run(run_id: str, *, retrieval_steps: Collection[str] = (), answer_s
 
 def _steps(run_id: str) -> list[_Step]:
     reads: dict[str, list[tuple[str, Any]]] = {}
-    for row in query(_READS, [run_id]):
+    for row in query(queries.resources.VALUES_READ, [run_id]):
         reads.setdefault(row["step_id"], []).append((row["resource"], json.loads(row["result"])))
     return [
         _Step(
@@ -79,7 +76,7 @@ def _steps(run_id: str) -> list[_Step]:
             bool(row["action_id"] or row["writes"]),
             reads.get(row["step_id"], []),
         )
-        for row in query(_STEPS, [run_id])
+        for row in query(queries.steps.AS_ENDED, [run_id])
     ]
 
 

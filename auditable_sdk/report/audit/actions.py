@@ -1,37 +1,23 @@
 """Read a run's actions, reviews and recoveries. Each query starts from the run."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
-from auditable_ledger import clock
+from auditable_ledger import clock, queries
+from auditable_ledger.queries import Row
 from auditable_ledger.reader import Query
+from auditable_ledger.states import IN_DOUBT
 from auditable_ledger.tlog.record import Detail, Value, decode_body, decode_detail, decode_states
 
-from ..._recovery.review_queue import standing
+from ..._recovery.statuses import standing
 from ..._values.diff import differences, plain
 from .comparing import compare
 from .model import Action, Comparison, Recovery, Review
 
-Row = dict[str, Any]
 Moment = Mapping[str, Value]
-
-_ACTIONS = """SELECT a.*, p.detail, p.states, (SELECT states FROM payloads WHERE seq = a.outcome_seq) AS outcome_states
-FROM actions AS a LEFT JOIN payloads AS p ON p.seq = a.intent_seq
-WHERE a.action_id IN (SELECT action_id FROM step_rows WHERE run_id = ?) ORDER BY a.seq"""
-_CALLS = """SELECT action_id, step_id FROM step_rows
-WHERE run_id = ? AND action_id IS NOT NULL AND kind <> 'compensation' ORDER BY seq DESC"""
-_REVIEWS = """SELECT action_id, reason, opened_at, decision, decided_by, decided_at, note FROM reviews
-WHERE action_id IN (SELECT action_id FROM step_rows WHERE run_id = ?) ORDER BY seq"""
-_CHANGES = """SELECT seq, body, detail, result, states FROM records LEFT JOIN payloads USING (seq)
-WHERE %s AND json_extract(body, '$.action') IS NOT NULL ORDER BY seq"""
-_OF_RUNS = "seq IN (SELECT seq FROM run_records WHERE run_id IN (SELECT value FROM json_each(?)))"
-# A SQLite ledger that no newer writer has opened lacks that table, and is scanned.
-_OF_RUNS_SCANNED = "json_extract(body, '$.run') IN (SELECT value FROM json_each(?))"
-_IS_INDEXED = "SELECT 1 FROM sqlite_master WHERE name = 'run_records'"
 
 
 class Actions:
@@ -44,13 +30,11 @@ class Actions:
         self.details: dict[str, Detail] = {}
         self.actions: list[Action] = []
         self.recoveries: list[Recovery] = []
-        for row in query(_REVIEWS, [run_id]):
+        for row in query(queries.actions.REVIEWS_IN_RUN, [run_id]):
             self._reviews[row.pop("action_id")].append(Review(**row))
-        self._calls = {row["action_id"]: row["step_id"] for row in query(_CALLS, [run_id])}
-        rows = list(query(_ACTIONS, [run_id]))
-        runs = json.dumps(list({row["run_id"] for row in rows}))
-        is_indexed = not is_sqlite or list(query(_IS_INDEXED, []))
-        for row in query(_CHANGES % (_OF_RUNS if is_indexed else _OF_RUNS_SCANNED), [runs]):
+        self._calls = {row["action_id"]: row["step_id"] for row in query(queries.steps.GATED_CALLS, [run_id])}
+        rows = list(query(queries.actions.CALLED_IN_RUN, [run_id]))
+        for row in queries.actions.changes(query, {row["run_id"] for row in rows}, is_sqlite=is_sqlite):
             body = decode_body(row["body"])
             if body.action and body.action.id in self._calls and body.kind != "settled":
                 self._changes[body.action.id].append(row | {"body": body})
@@ -93,7 +77,7 @@ class Actions:
 
     def _moments(self, row: Row) -> dict[str, Moment]:
         """The state when it was judged and, if a sweep later objected, the last that one recorded."""
-        intent = decode_states(row["states"] or "{}")
+        intent = decode_states(row["intent_states"] or "{}")
         moments: dict[str, Moment] = {"seen": intent.get("snapshot", {}), "gate": intent.get("before", {})}
         after = decode_states(row["outcome_states"] or "{}").get("after", {})
         later: dict[str, Moment] = {}
@@ -126,7 +110,7 @@ class Actions:
                 result = _json(row["result"])
                 yield Recovery(*what, "compensation", begun.by, status, body.at, reason, result, begun.step)
                 begun = None
-            elif before in ("in_doubt", "compensation_failed", "committed") and status != before:
+            elif before in (*IN_DOUBT, "committed") and status != before:
                 reason = "; ".join(filter(None, [detail.reason, detail.note])) or None
                 result = _json(row["result"])
                 yield Recovery(

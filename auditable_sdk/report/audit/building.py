@@ -3,15 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from auditable_ledger import clock, reader
+from auditable_ledger import clock, queries, reader
 from auditable_ledger.errors import LedgerError, QueryError
+from auditable_ledger.queries import first
 
 from ..._config import settings
 from ..._config.settings import catch_up, query
+from ..._recovery.statuses import ending
 from ..._tracing.resources import storable
 from ...analysis.run import RunReport, analyze_run
 from .. import run_text
-from ..endings import ending
 from . import integrity, verdict
 from .actions import Actions
 from .findings import Audit
@@ -19,18 +20,10 @@ from .mishaps import is_paused
 from .model import Action, AuditReport, Edge, Finding, Keystone, RunGraph, Scope, Step
 from .words import count
 
-_RUN = "SELECT runs.*, (SELECT max(seq) + 1 FROM records) AS records FROM runs WHERE run_id = ?"
-_ERASED = """SELECT step_id FROM step_rows AS s CROSS JOIN records AS r USING (seq) LEFT JOIN payloads AS p USING (seq)
-WHERE s.run_id = ? AND p.seq IS NULL AND json_extract(r.body, '$.payload') IS NOT NULL"""
-_LATEST = (
-    "SELECT run_id FROM runs WHERE run_id IN (SELECT run_id FROM actions) ORDER BY started_at DESC, seq DESC LIMIT 1",
-    "SELECT run_id FROM runs ORDER BY started_at DESC, seq DESC LIMIT 1",
-)
-
 
 def latest_run() -> str:
     """The latest run that has an action, or else the latest run. Raises LookupError if there is none."""
-    for sql in _LATEST:
+    for sql in queries.runs.LATEST_WITH_ACTION, queries.runs.LATEST:
         for row in query(sql):
             return str(row["run_id"])
     ledger = settings.client().directory.shown
@@ -48,9 +41,9 @@ def build(run_id: str | None = None, *, verify: Scope | None = None) -> AuditRep
     try:
         analysis = analyze_run(run_id)
         with reader.reading(directory) as ask:
-            [run] = ask(_RUN, [run_id])
+            run, records = first(ask, queries.runs.BY_ID, run_id), first(ask, queries.records.LAST)["seq"] + 1
             word = run["ending"] = ending(ask, run)
-            erased = {row["step_id"] for row in ask(_ERASED, [run_id])}
+            erased = {row["step_id"] for row in ask(queries.steps.ERASED, [run_id])}
             steps = {str(node.step_id): node.idx for node in analysis.graph.nodes}
             read = Actions(ask, run_id, steps, is_sqlite=not directory.store)
             audit = Audit(ask, run, analysis, read.actions, read.details, erased)
@@ -59,7 +52,7 @@ def build(run_id: str | None = None, *, verify: Scope | None = None) -> AuditRep
         if (checked := integrity.check(directory, run_id, "ledger")).ok is False:
             raise LedgerError(f"the run cannot be read. {checked.summary}") from None
         raise
-    scope = verify or ("ledger" if run["records"] <= integrity.MOST_VERIFIED else "run")
+    scope = verify or ("ledger" if records <= integrity.MOST_VERIFIED else "run")
     checked = integrity.check(directory, run_id, scope)
     is_dead = word in ("crashed", "interrupted")  # then its open steps will never end
     running = word == "running" or (not is_dead and (analysis.in_progress or is_paused(analysis.graph.nodes)))

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from auditable_ledger import queries
 from auditable_ledger.reader import Query
 from auditable_ledger.tlog.record import Detail
 
@@ -19,8 +20,6 @@ from .comparing import shortened
 from .mishaps import bad_ending, failures, losses, unswept
 from .model import Action, Auditor, Finding, Severity
 from .words import count, sentence
-
-_RECORDED = "SELECT parent_id, result FROM steps WHERE run_id = ? AND kind = ? AND result IS NOT NULL ORDER BY seq"
 
 _SPAN_REMEDIES = {
     "stale": "Have the agent read again just before it acts. DataAuditor(max_age).guarding(policy) enforces that.",
@@ -68,10 +67,10 @@ class Audit:
             self._add("run", found.rule, found.severity, found.message, found.action, found.node)
         self.findings += [*failures(query, self._run, self._nodes), *losses(query, self._run, erased)]
         self.findings += [*bad_ending(run["ending"], run["error"]), *unswept(actions)]
-        for place, mishap in enumerate(self.findings):
-            if mishap.step_id in erased:
-                message = mishap.message.replace(brief(None), "the reason was erased")
-                self.findings[place] = replace(mishap, message=message)
+        for place, noted in enumerate(self.findings):
+            if noted.step_id in erased:
+                message = noted.message.replace(brief(None), "the reason was erased")
+                self.findings[place] = replace(noted, message=message)
         self._spans(query, [(a, details[a.action_id]) for a in actions if not (a.erased or a.other_run)])
         self._nine()
         self._rag()
@@ -83,7 +82,7 @@ class Audit:
 
     def _spans(self, query: Query, actions: list[tuple[Action, Detail]]) -> None:
         recorded = dict.fromkeys(map(str, SPANS), 0)
-        for row in query(_RECORDED, [self._run, STEP_KIND]):
+        for row in query(queries.steps.RESULTS_OF_KIND, [self._run, STEP_KIND]):
             for report in _span_reports(row["result"]):
                 recorded[report.span] = recorded.get(report.span, 0) + 1
                 if report.flag != "ok":

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
+from ..._recovery.statuses import FINE, UNSETTLED
 from .comparing import shortened
 from .model import RunGraph, Step
 
@@ -16,8 +17,6 @@ MOST_BOXES = 40
 VERBS = {"stale": "stale read from", "reverses": "reverses", "rests": "rests on"}
 _AFTER_FOCUS = 10
 _DEEPEST = 4
-_UNSETTLED = "pending_review", "in_doubt", "compensation_failed", "compensating", "reversal pending"
-_FINE = "ok", "committed", "cached", "repeated", "paused", "running", "approved"
 
 
 @dataclass(frozen=True)
@@ -119,11 +118,11 @@ def _by_interest(graph: RunGraph, focus: str | None) -> Iterable[int]:
     if graph.keystone is not None:
         yield graph.keystone
     kinds = [
-        [[step.step] for step in steps if step.action_status in _UNSETTLED],
+        [[step.step] for step in steps if step.action_status in UNSETTLED],
         [[edge.target, edge.source] for edge in graph.edges if edge.reverses],
         [[step.step] for step in steps if step.severity == "error"],
         [[edge.source, edge.target] for edge in graph.edges if edge.stale],
-        [[step.step] for step in steps if _status(step) not in _FINE or step.severity == "warning"],
+        [[step.step] for step in steps if _status(step) not in FINE or step.severity == "warning"],
     ]
     for turn in range(max(map(len, kinds))):
         for kind in kinds:
@@ -144,18 +143,12 @@ def _box(steps: list[Step], keystone: int | None, stale: set[int], depths: dict[
         "reversed": sum(step.action_status == "compensated" for step in steps),
         "stale": sum(step.step in stale for step in steps),
     }
-    troubled = Counter(_status(step) for step in steps if _status(step) not in _FINE)
+    troubled = Counter(_status(step) for step in steps if _status(step) not in FINE)
     tone = "trouble" if troubled else "action" if any(step.action_id for step in steps) else "plain"
     if first is last:
         detail = f"{'action' if first.action_id else first.kind}, {_status(first)}"
-        return Box(
-            steps,
-            f"{first.step}. {shortened(first.name)}",
-            detail,
-            [mark for mark in marks if marks[mark]],
-            tone,
-            depth,
-        )
+        title = f"{first.step}. {shortened(first.name)}"
+        return Box(steps, title, detail, [mark for mark in marks if marks[mark]], tone, depth)
     names = Counter(step.name for step in steps)
     detail = ", ".join(f"{n:,} {shortened(name, 60)}" for name, n in names.most_common(3)) + ", ..." * (len(names) > 3)
     counted = {**marks, **{status: n for status, n in troubled.items() if status != "compensated"}}

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from auditable_ledger import queries
 from auditable_ledger.reader import Query
 
 from ...analysis.graph import Node
@@ -9,16 +10,6 @@ from ...analysis.run_findings import brief, is_outside
 from .comparing import shortened
 from .model import Action, Finding, Severity
 from .words import count, when
-
-# A loss is recorded once it is noticed, and seldom says whose records went. This many records later still counts.
-_SOON_AFTER = 1000
-
-_FAILED = """SELECT step_id, parent_id, action_id, status, error FROM steps
-WHERE run_id = ? AND status IN ('error', 'interrupted', 'cancelled') ORDER BY step_id"""
-_GAPS = f"""SELECT json_extract(body, '$.at') AS at, json_extract(body, '$.facts.cause') AS cause FROM records
-WHERE seq BETWEEN (SELECT seq FROM runs WHERE run_id = ?1) AND {_SOON_AFTER} + coalesce(
-        (SELECT max(coalesce(end_seq, seq)) FROM step_rows WHERE run_id = ?1), (SELECT seq FROM runs WHERE run_id = ?1))
-    AND kind = 'gap' AND coalesce(json_extract(body, '$.run'), ?1) = ?1 ORDER BY seq"""
 
 
 def _around_last(nodes: Sequence[Node]) -> Iterator[Node]:
@@ -36,7 +27,7 @@ def is_paused(nodes: Sequence[Node]) -> bool:
 def failures(query: Query, run_id: str, nodes: Sequence[Node]) -> Iterator[Finding]:
     """A failure is counted where it began. One that wrote nothing, and that the run went on from, is only a note."""
     of_id = {node.step_id: node for node in nodes}
-    failed = {row["step_id"]: row for row in query(_FAILED, [run_id])}
+    failed = {row["step_id"]: row for row in query(queries.steps.FAILED, [run_id])}
     enclosing = {row["parent_id"] for row in failed.values()}
     last = {node.idx for node in _around_last(nodes)}
     for step_id, row in failed.items():
@@ -83,7 +74,7 @@ def losses(query: Query, run_id: str, erased: Collection[str]) -> Iterator[Findi
     if erased:
         message = f"The payloads of {count(len(erased), 'step')} were erased, and any finding that rested on them."
         yield Finding("run", "erased_steps", "warning", message, "Do not take this run for clean.", None, None)
-    for row in query(_GAPS, [run_id]):
+    for row in query(queries.records.GAPS, [run_id]):
         message = f"A gap of {when(row['at'])} may have taken records of this run: {brief(row['cause'])}."
         remedy = "Check the run against your providers. `auditable verify` lists the gaps."
         yield Finding("run", "lost_records", "warning", message, remedy, None, None)

@@ -218,7 +218,7 @@ class Todo:
 class AuditReport:
     """`why` explains the keystone, or its absence. `nine` is as from `nine.audit_run`, if that applies.
 
-    `status`, `ended_at` and `error` are as in the table `runs`. `ending` is the status in words: see `endings.py`.
+    `status`, `ended_at` and `error` are as in the table `runs`. `ending` is the status in words: see `statuses.ending`.
     """
 
     run_id: str

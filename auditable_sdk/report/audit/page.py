@@ -6,6 +6,7 @@ from hashlib import sha256
 from html import escape
 from importlib.resources import files
 
+from ..._recovery.statuses import REPORT_TONES
 from .comparing import shortened
 from .document import Block, Card, Facts, Heading, Items, More, Room, Table, Verdict, blocks
 from .folding import MOST_BOXES
@@ -17,13 +18,6 @@ _STYLE = files(__package__).joinpath("page.css").read_text(encoding="utf-8") + S
 _DIGEST = base64.b64encode(sha256(_STYLE.encode()).digest()).decode()
 _POLICY = f"default-src 'none'; style-src 'sha256-{_DIGEST}'; base-uri 'none'; form-action 'none'"
 _ROOM = Room(rows=60, text=4000)
-
-_TONES = {
-    "good": ("CLEAN", "committed"),
-    "bad": ("UNVERIFIED", "error", "in_doubt", "compensation_failed"),
-    "warn": ("NEEDS_REVIEW", "FINDINGS", "warning", "pending_review", "failed", "expired", "reversal pending"),
-    "undone": ("RECOVERED", "REFUSED", "compensated", "compensating", "blocked", "rejected"),
-}
 
 
 def page(report: AuditReport) -> str:
@@ -55,7 +49,7 @@ def _text(text: str) -> str:
 
 
 def _tone(word: str) -> str:
-    return next((tone for tone, words in _TONES.items() if word in words), "plain")
+    return REPORT_TONES.get(word, "plain")
 
 
 def _block(block: Block, links: dict[str, str]) -> Iterator[str]:

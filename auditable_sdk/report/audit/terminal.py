@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
+from ..tables import aligned
 from .document import ELSEWHERE, Block, Card, Facts, Heading, Items, More, Room, Table, Verdict, blocks
 from .folding import fold, resting
 from .model import AuditReport, RunGraph
@@ -64,11 +65,9 @@ def _table(table: Table, width: int, indent: str) -> Iterator[str]:
     rows = [[printable(cell) for cell in row] for row in table.rows]
     for place in table.marked:
         rows[place][0] += " (changed)"
-    widths = [max(map(columns, column)) for column in zip(table.head, *rows, strict=True)]
-    if len(indent) + sum(widths) + 2 * (len(widths) - 1) <= width:
-        for row in table.head, ["-" * wide for wide in widths], *rows:
-            cells = (cell + " " * (wide - columns(cell)) for cell, wide in zip(row, widths, strict=True))
-            yield indent + "  ".join(cells).rstrip()
+    lines = [indent + line for line in aligned(table.head, rows).split("\n")]
+    if max(map(len, lines)) <= width:
+        yield from lines
         return
     for name, *values in rows:
         yield indent + name

@@ -4,31 +4,20 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from auditable_ledger import states
+
+from ..._recovery.statuses import ADVICE, EXPIRED, IN_PROGRESS
 from .comparing import shortened
 from .model import Action, Finding, Integrity, Overall, Severity, Todo
 from .words import count, when
 
 _MOST_TODO = 8
-_UNDER_WAY = "running", "compensating", "approved", "reversal pending"
-_REFUSED = "blocked", "rejected"
 _ENDINGS: dict[str | None, str] = {
     "crashed": "The run crashed. ",
     "interrupted": "The run was interrupted. ",
     "refused": "The run ended on a gate's refusal. ",
     "running": "The run is still going. ",
     "paused": "The run is paused. ",
-}
-_NEVER_RAN = "never ran. Check what the agent did and said next.", None
-_ADVICE: dict[str, tuple[str, str | None]] = {
-    "compensated": ("was reversed. Check what else rested on it. If it is still wanted, make it anew.", None),
-    "approved": ("is approved. Have the agent retry it, or sweep.", "auditable sweep MODULE --run-approved"),
-    "expired": ("never ran, and its approval has expired. If the agent retries it, it is judged afresh.", None),
-    "reversal pending": ("was rejected. Sweep, to reverse it.", "auditable sweep MODULE"),
-    "running": ("is still running. Report again when it has ended.", None),
-    "compensating": ("is being reversed. Report again when that has ended.", None),
-    "failed": ("failed, and had no effect. If it is still wanted, retry it.", None),
-    "blocked": _NEVER_RAN,
-    "rejected": _NEVER_RAN,
 }
 
 
@@ -49,15 +38,15 @@ def overall(
         return "NEEDS_REVIEW", f"{count(waiting, 'action')} {'waits' if waiting == 1 else 'wait'} for a person. {facts}"
     if errors:
         return "FINDINGS", f"Something went wrong that no gate put right. {facts}"
-    if running or statuses.intersection(_UNDER_WAY):
+    if running or statuses.intersection(IN_PROGRESS):
         return "IN_PROGRESS", f"The run is not settled yet. {facts}"
     if any(map(_ran_over_objection, actions)):
         return "FINDINGS", f"A call ran in shadow mode, over its gate's objection. {facts}"
     if "compensated" in statuses:
         return "RECOVERED", f"What no longer stood was reversed. {facts}"
-    if statuses.intersection(_REFUSED):
+    if statuses.intersection(states.REFUSED):
         return "REFUSED", f"What was not allowed never ran. {facts}"
-    if warnings or statuses & {"failed", "expired"} or ending == "refused":
+    if warnings or statuses & {"failed", EXPIRED} or ending == "refused":
         return "FINDINGS", f"Something deserves a look. {facts}"
     if unswept := sum(action.unswept for action in actions):
         return "IN_PROGRESS", f"No sweep has yet judged {count(unswept, 'watched action')}. {facts}"
@@ -67,7 +56,7 @@ def overall(
 
 
 def needs_person(action: Action) -> bool:
-    return action.in_review or action.status in ("pending_review", "in_doubt", "compensation_failed")
+    return action.in_review or action.status in states.NEEDS_A_PERSON
 
 
 def _ran_over_objection(action: Action) -> bool:
@@ -129,12 +118,12 @@ def _advice(action: Action) -> tuple[str, str | None] | None:
         return None
     if _ran_over_objection(action) and not action.rejected:
         return "ran in shadow mode, and its gate objects. Decide whether it may stand.", None
-    return _ADVICE.get(action.standing)
+    return ADVICE.get(action.standing)
 
 
 def _decision(action: Action) -> Todo:
     id = shlex.quote(action.action_id)
-    if action.status in ("in_doubt", "compensation_failed"):
+    if action.status in states.IN_DOUBT:
         what = action.label if action.status == "in_doubt" else f"the reversal of {action.label}"
         command = f"auditable review resolve {id} --happened --by NAME"
         return Todo(f"Find out whether {what} happened, and say so (or --did-not-happen).", command)

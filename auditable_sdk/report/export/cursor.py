@@ -1,8 +1,8 @@
 """Where an export stands. The cursor moves only past records that their destination has accepted."""
 
-import codecs
 import contextlib
 import fcntl
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -74,7 +74,7 @@ class Cursor:
         except FileNotFoundError:
             return
         try:
-            text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+            text = data.decode(json.detect_encoding(data))
             if not text.strip():  # as `mktemp` leaves it
                 return
             saved = msgspec.json.decode(text, type=Position)

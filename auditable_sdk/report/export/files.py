@@ -13,10 +13,11 @@ from msgspec.structs import replace
 from auditable_ledger.reader import Query
 from auditable_ledger.system import sync_directory
 
+from ..tables import csv_lines, json_lines
 from .cursor import Cursor, Position
 from .errors import BadSetting, ExportError
 from .records import Sink, Stored
-from .rows import COLUMNS, PAYLOAD_COLUMNS, csv_lines, json_lines, row_of
+from .rows import COLUMNS, PAYLOAD_COLUMNS, row_of
 
 
 class Table:

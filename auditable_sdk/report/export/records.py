@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from msgspec.structs import replace
 
+from auditable_ledger import queries
 from auditable_ledger.errors import LedgerError
+from auditable_ledger.queries import Row, first
 from auditable_ledger.reader import Query
 from auditable_ledger.tlog.record import Detail, StoredBody, decode_body, decode_detail
 
@@ -15,8 +17,6 @@ from .errors import BadSetting
 
 _PAGE_RECORDS = 500
 _PAGE_CHARACTERS = 2 << 20
-
-_SELECT = """SELECT seq, record_id, body, detail, args, result, states FROM records LEFT JOIN payloads USING (seq)"""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Sink(Protocol):
         """Return, with the position to save, only once the page has arrived. The last page of a pass is empty."""
 
 
-def _stored(row: dict[str, Any]) -> Stored:
+def _stored(row: Row) -> Stored:
     try:
         body, detail = decode_body(row["body"]), decode_detail(row["detail"] or "{}")
     except (ValueError, TypeError) as error:
@@ -46,21 +46,15 @@ def _stored(row: dict[str, Any]) -> Stored:
     return Stored(row["record_id"], body, detail, row["args"], row["result"], row["states"], erased)
 
 
-def first(query: Query, sql: str, *params: object) -> dict[str, Any]:
-    """The first row, or an empty one."""
-    return next(iter(list(query(sql, params))), {})
-
-
 def record_at(query: Query, seq: int) -> Stored:
-    if row := first(query, f"{_SELECT} WHERE seq = ?", seq):
+    if row := first(query, queries.records.PAGE, seq - 1, seq, None, 1):
         return _stored(row)
     raise LedgerError(f"record {seq} is missing. Try `auditable verify`.")
 
 
 def _page(query: Query, after: int, last: int, run: str | None) -> Iterator[Stored]:
-    sql = f"{_SELECT} WHERE seq > ?1 AND seq <= ?2 AND (?3 IS NULL OR json_extract(body, '$.run') = ?3) ORDER BY seq"
     weight = 0
-    for row in query(f"{sql} LIMIT {_PAGE_RECORDS}", [after, last, run]):
+    for row in query(queries.records.PAGE, [after, last, run, _PAGE_RECORDS]):
         yield _stored(row)
         weight += sum(len(row[name] or "") for name in ("detail", "args", "result", "states"))
         if weight > _PAGE_CHARACTERS:
@@ -70,13 +64,13 @@ def _page(query: Query, after: int, last: int, run: str | None) -> Iterator[Stor
 def export(query: Query, sink: Sink, cursor: Cursor, run: str | None, stopped: Callable[[], bool]) -> None:
     """Deliver what lies between the cursor and the ledger's present end."""
     start = cursor.position
-    here = first(query, "SELECT record_id FROM records WHERE seq = ?", start.seq).get("record_id")
+    here = first(query, queries.records.ID_AT, start.seq).get("record_id")
     if here != start.record_id:
         raise BadSetting(
             f"the export stopped at a record {start.seq} that this ledger does not hold: it is another ledger, or an "
             f"older copy was restored. To export it from the start, delete {cursor.path or 'the output'}."
         )
-    end = first(query, "SELECT seq, record_id FROM records ORDER BY seq DESC LIMIT 1")
+    end = first(query, queries.records.LAST)
     while end and not stopped():
         page = list(_page(query, cursor.position.seq, end["seq"], run))
         reached = {"seq": page[-1].body.seq, "record_id": page[-1].record_id} if page else end

@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from hashlib import sha256
 from math import inf
-from typing import Any
 
 from msgspec.structs import replace
 
-from auditable_ledger import clock
+from auditable_ledger import clock, queries
+from auditable_ledger.queries import Row, first
 from auditable_ledger.reader import Query
 
 from . import conventions
 from .conventions import Attributes
 from .cursor import Awaited, Position
-from .records import Stored, first, record_at
+from .records import Stored, record_at
 from .rows import gate_of
 
 PATIENCE = 3600.0  # seconds that an export which will go on waits for a step to end
@@ -43,7 +43,7 @@ def _id(size: int, *parts: str) -> bytes:
     return sha256("\0".join(parts).encode()).digest()[:size]
 
 
-def _whole_at(step: dict[str, Any]) -> float:
+def _whole_at(step: Row) -> float:
     """The `seq` of the record that makes a step whole. Its end can reach the ledger before its start."""
     return float(max(step["seq"], step["end_seq"])) if step.get("name") is not None and step["end_seq"] else inf
 
@@ -68,8 +68,8 @@ class _Builder:
     def __init__(self, query: Query, payloads: bool, page: list[Stored], awaited: dict[str, Awaited]) -> None:
         self._query, self._payloads, self.awaited = query, payloads, awaited
         self._page = {record.body.seq: record for record in page}
-        self._ledger = first(query, "SELECT record_id FROM records WHERE seq = 0").get("record_id", "")
-        self._runs: dict[str, dict[str, Any]] = {}
+        self._ledger = first(query, queries.records.ID_AT, 0).get("record_id", "")
+        self._runs: dict[str, Row] = {}
 
     def spans_of(self, record: Stored) -> Iterator[Span]:
         body = record.body
@@ -95,19 +95,16 @@ class _Builder:
                 del self.awaited[step_id]
                 yield self._of_step(step) if step.get("name") is not None else self._unrecorded(step_id, awaited)
 
-    def _step(self, step_id: str) -> dict[str, Any]:
-        return first(self._query, "SELECT * FROM step_rows WHERE step_id = ?", step_id)
+    def _step(self, step_id: str) -> Row:
+        return first(self._query, queries.steps.BRIEF, step_id)
 
     def _record(self, seq: int) -> Stored:
         return self._page.get(seq) or record_at(self._query, seq)
 
-    def _run(self, run_id: str) -> dict[str, Any]:
+    def _run(self, run_id: str) -> Row:
         """A `bare` run is one call made outside any run, and that call is its root."""
         if run_id not in self._runs:
-            sql = """SELECT seq, agent, started_at, status, ended_at, error,
-                json_extract(body, '$.step.id') IS run_id AS bare
-                FROM runs JOIN records USING (seq) WHERE run_id = ?"""
-            self._runs[run_id] = first(self._query, sql, run_id)
+            self._runs[run_id] = first(self._query, queries.runs.WITH_FIRST_RECORD, run_id)
         return self._runs[run_id]
 
     def _trace_id(self, run_id: str) -> bytes:
@@ -127,9 +124,8 @@ class _Builder:
         parent_id = b"" if parent_id == span_id else parent_id
         return Span(self._trace_id(run_id), span_id, parent_id, named[0], start, max(start, end), attributes)
 
-    def _root(self, run_id: str, run: dict[str, Any]) -> Span:
-        sql = "SELECT max(coalesce(ended_at, started_at)) AS at FROM step_rows WHERE run_id = ?"
-        end = max(first(self._query, sql, run_id)["at"] or "", run["ended_at"] or "")
+    def _root(self, run_id: str, run: Row) -> Span:
+        end = max(first(self._query, queries.steps.LAST_TIME, run_id)["at"] or "", run["ended_at"] or "")
         named = conventions.operation("agent", None, run["agent"], None)
         span = self._span(run_id, self._root_id(run_id), None, named, run["started_at"], end)
         self._mark_failure(span, run["status"], run["error"])
@@ -142,14 +138,13 @@ class _Builder:
 
     def _unrecorded(self, step_id: str, awaited: Awaited) -> Span:
         """A decorated call is recorded when it ends, so one that died is known only from the calls inside it."""
-        sql = "SELECT min(started_at) AS at FROM step_rows WHERE run_id = ? AND parent_id = ?"
-        start = first(self._query, sql, awaited.run, step_id)["at"] or awaited.since
+        start = first(self._query, queries.steps.FIRST_TIME_INSIDE, awaited.run, step_id)["at"] or awaited.since
         named = conventions.operation("unfinished", None, None, None)
         span = self._span(awaited.run, self._span_id(step_id), None, named, start, awaited.since)
         span.attributes |= {"auditable.step.id": step_id, "auditable.step.status": "running"}
         return span
 
-    def _of_step(self, step: dict[str, Any]) -> Span:
+    def _of_step(self, step: Row) -> Span:
         start, end = self._record(step["seq"]), self._record(step["end_seq"] or step["seq"])
         named = conventions.operation(step["kind"], step["name"], step["agent"], step["model"])
         times = step["started_at"] or start.body.at, end.body.at
@@ -159,13 +154,10 @@ class _Builder:
         if step["kind"] == "decision":
             span.attributes |= conventions.usage(end)
         self._mark_failure(span, step["status"], end.detail.error)
-        sql = """SELECT DISTINCT s.run_id, s.step_id FROM edges AS e JOIN step_rows AS s ON s.step_id = e.depends_on
-            WHERE e.step_id = ? AND s.run_id IS NOT NULL ORDER BY 2 LIMIT ?"""
-        for row in self._query(sql, [step["step_id"], _MOST_LISTED]):
+        for row in self._query(queries.resources.STEP_EDGES, [step["step_id"], _MOST_LISTED]):
             span.links.append((self._trace_id(row["run_id"]), self._span_id(row["step_id"])))
         for mode in ("read", "write") if self._payloads else ():
-            sql = "SELECT DISTINCT resource FROM touches WHERE step_id = ? AND mode = ? ORDER BY 1 LIMIT ?"
-            rows = self._query(sql, [step["step_id"], mode, _MOST_LISTED])
+            rows = self._query(queries.resources.STEP_RESOURCES, [step["step_id"], mode, _MOST_LISTED])
             span.attributes[f"auditable.{mode}s"] = [row["resource"] for row in rows]
         return self._described(span, start, end)
 
@@ -175,9 +167,7 @@ class _Builder:
         kind = "reversal" if body.kind == "compensation" else body.kind  # a note on one, not the call itself
         named = conventions.operation(kind, gate_of(self._query, record), body.agent, None)
         if body.run is not None and self._run(body.run):
-            sql = """SELECT step_id FROM step_rows WHERE +run_id = ?1 AND step_id IN (
-                ?2, (SELECT step_id FROM actions WHERE action_id = ?2)) ORDER BY seq LIMIT 1"""
-            call = first(self._query, sql, body.run, body.action and body.action.id).get("step_id")
+            call = first(self._query, queries.steps.FIRST_CALL, body.run, body.action and body.action.id).get("step_id")
             span = self._span(body.run, span_id, call, named, body.at, body.at)
         else:
             span = Span(_id(16, self._ledger, record.record_id), span_id, b"", named[0], body.at, body.at, named[1])
