@@ -1,5 +1,6 @@
 """The `tool` and `source` decorators, and the wrapper that they share with `gate`."""
 
+import inspect
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast, overload
 
@@ -9,7 +10,7 @@ from .hosted import finders, innermost, inside
 from .instances import nameable
 from .resources import Template, templates
 from .tool_calls import Tool, recorder
-from .wrapping import Args, Around, Kwargs, Target, Wrapper
+from .wrapping import Args, Around, FunctionWrapper, Kwargs, Target, Wrapper
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -96,4 +97,5 @@ def wrap(function: Any, around: Around, declaration: Any) -> Any:
     awaited.__name__, awaited.__qualname__ = target.name, target.qualname
     wrapper: Any = awaited if target.shape == "coroutine" else plain
     wrapper.declaration = declaration
-    return Wrapper(function, wrapper)
+    is_plain = wrapper is plain and inspect.isfunction(function) and not hasattr(function, "__self__")
+    return (FunctionWrapper if is_plain else Wrapper)(function, wrapper)

@@ -44,10 +44,6 @@ class Field(NamedTuple):
     parameter: str
     path: tuple[str | int, ...]
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        return (self.parameter, *map(str, self.path)) if self.path else (self.parameter,)
-
     @classmethod
     def parse(cls, text: str, parameters: Collection[str] | None, where: str) -> "Field":
         """`parameters` is None where they are not known before the call."""
@@ -147,7 +143,8 @@ class Template:
         self.shape = tuple(self.literals)
         separators = [literal[0] if "/" not in literal else "" for literal in self.literals[1:-1]]
         reserved = ["%/" + separator for separator in (*separators, "")]
-        self._parts = list(zip(self.fields, reserved, self.literals[1:], strict=False))
+        names = [(field.parameter, *map(str, field.path)) for field in self.fields]
+        self._parts = list(zip(self.fields, names, reserved, self.literals[1:], strict=False))
 
     def blank(self, arguments: Mapping[str, Any]) -> Field | None:
         """A placeholder whose value is missing, or has nothing to see in it."""
@@ -157,7 +154,7 @@ class Template:
     def identity(self, arguments: Mapping[str, Any]) -> str:
         """The true name with equal numbers spelled alike, so that a retry with 2083.2 finds the key of 2083.20."""
         name = self.literals[0]
-        for field, reserved, literal in self._parts:
+        for field, _, reserved, literal in self._parts:
             value = field.value(arguments)
             name += _encoded(_unpadded(value, field.spelled(value)), reserved) + literal
         return name
@@ -166,12 +163,12 @@ class Template:
         """The true name, and the name to store: the same, unless it holds a secret or is very long."""
         redactor, known = redact.active, secrets_here() if known is None else known
         name = stored = self.literals[0]
-        for field, reserved, literal in self._parts:
+        for field, names, reserved, literal in self._parts:
             value = field.value(arguments)
             text = field.spelled(value)
             part = shown = _encoded(text, reserved)
             is_boxed = type(value) is not str and kinds.is_secret_box(type(value))
-            if is_boxed or any(map(redactor.hides, field.names, itertools.repeat(text))):
+            if is_boxed or any(map(redactor.hides, names, itertools.repeat(text))):
                 shown = _encoded(pseudonym(text), reserved)
             elif known or part != text:  # encoding could hide a secret's shape
                 shown = _encoded(redactor.scrub(text, known, pseudonym), reserved)

@@ -19,7 +19,7 @@ from auditable_ledger.tlog.record import Body, Entry, Marks, Step, Value, encode
 from .._config import settings
 from .._context import Frame, Secrets, current
 from .._values.digest import fingerprint
-from .._values.encode import CUT, MAX_CHARACTERS, MAX_ITEMS, as_it_is, reraise_if_from_handler
+from .._values.encode import CUT, MAX_CHARACTERS, MAX_ITEMS, as_it_is
 from .instances import Method
 from .resources import Template
 from .span import NOTHING, Span, report_loss
@@ -145,12 +145,7 @@ def _shortened(tool: Tool, long_way: Around, finish: Callable[[ToolCall, Any], A
         outer = _OUTSIDE if ambient is None else ambient
         if outer.silent or outer.seat or outer.secrets:
             return long_way(wrapped, instance, args, kwargs)
-        try:
-            given = as_it_is(target.arguments(instance, args, kwargs))
-        except Exception as error:
-            reraise_if_from_handler(error)
-            given = None
-        if given is None:
+        if (given := as_it_is(target.arguments(instance, args, kwargs))) is None:
             return long_way(wrapped, instance, args, kwargs)
         step_id, started_at, secrets = new_id(), now(), Secrets(outer.secrets)
         run, agent = outer.run or step_id, outer.agent

@@ -1,25 +1,26 @@
 """What a decorator makes of a function: a `Wrapper` that looks just like it, and a `Target` that describes it.
 
-A target names each call's arguments, and tells one definition from another. It also knows the arguments that a host
-injects: its context, config or runtime. Those differ each time that a call is executed, and can hold anything, so they
-are neither recorded nor compared. Most are known by their class, and the few that are plain data by annotation.
+A target names each call's arguments, tells one definition from another, and refuses a function that could be called
+without its decorator. It also knows the arguments that a host injects: its context, config or runtime. Those differ
+at each execution and can hold anything, so they are neither recorded nor compared.
 """
 
 import contextlib
 import copy
 import functools
+import gc
 import inspect
+import linecache
 import pickle
 import re
 import sys
-from collections.abc import Callable
-from types import CellType, FrameType, FunctionType
+from collections.abc import Callable, Iterator
+from types import CellType, FrameType, FunctionType, MethodType
 from typing import Any, Literal, NoReturn, cast
 
 import wrapt
 
 from .._config import projects, settings
-from .bypass import refuse_if_bypassed
 
 Shape = Literal["function", "coroutine", "generator", "async_generator"]
 Args = tuple[Any, ...]
@@ -42,9 +43,10 @@ _HOST_CLASSES = {
 }
 _ANNOTATIONS = r"\b(RunnableConfig|ToolRuntime|StreamWriter|InjectedToolCallId|InjectedStore)\b"
 _RESOLVED = re.compile(rf"\blang(chain|chain_core|graph)\.[\w.]*{_ANNOTATIONS}|ForwardRef\('[^']*{_ANNOTATIONS}")
-_LIKELY = re.compile(
-    r"Context|Runtime|Store|Callback|^(config|runtime|store|writer|run_manager|callbacks|ctx)$|context$"
-)
+# These hosts' decorators return the bare function, and their tools cannot be given another afterwards.
+_KEEPERS = "mcp.server", "fastmcp", "pydantic_ai"
+_TOOL_ATTRIBUTES = "invoke", "_run", "on_invoke_tool", "args_schema", "acall"
+_DEF = re.compile(r"\s*(async\s+)?def\s")
 
 
 class _Unpicklable:
@@ -118,6 +120,13 @@ class Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
         return name
 
 
+class FunctionWrapper(Wrapper):
+    """Around a plain function. wrapt's own call would first look for a `__self__`, and make an AttributeError."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._self_wrapper(self.__wrapped__, None, args, kwargs)  # type: ignore[arg-type, call-arg]
+
+
 def declaration_of(function: Any) -> Any:
     """The `Tool` or `Gate` behind a decorated function, or None. Where it has both, the gate."""
     found = None
@@ -136,7 +145,7 @@ class Target:
 
     def __init__(self, wrapped: Any, decorator: str) -> None:
         function = wrapped.__func__ if isinstance(wrapped, classmethod | staticmethod) else wrapped
-        refuse_if_bypassed(wrapped, function, decorator)
+        _refuse_if_bypassed(wrapped, function, decorator)
         self.function: Callable[..., Any] = function
         self.inner = function
         while isinstance(self.inner, functools.partial):
@@ -150,7 +159,7 @@ class Target:
         # Which import of its module defined the function. A reload replaces the spec.
         self._spec = names.get("__spec__")
         self.closure = closure_of(self.inner)
-        top = _module_frame()
+        top = next((frame for frame in _stack() if frame.f_code.co_name == "<module>"), None)
         self.made_at_import = bool(top and top.f_back and "importlib" in top.f_back.f_code.co_filename)
         # Which execution of which module, or of which notebook cell, applied the decorator.
         self._scope: object = top and top.f_globals
@@ -161,7 +170,9 @@ class Target:
             signature = inspect.signature(lambda *args, **kwargs: None)
         parameters = list(signature.parameters.values())
         owner = self.qualname.rpartition(".")[0]
-        self._may_bind = _binds(function) and not isinstance(wrapped, staticmethod)
+        # Whether it would be given `self` as a class's attribute: a function, or one behind `functools.cache`.
+        is_bound = inspect.ismethod(function) or isinstance(function, functools.partial)
+        self._may_bind = hasattr(function.__class__, "__get__") and not (is_bound or isinstance(wrapped, staticmethod))
         in_class = self._may_bind and owner != "" and not owner.endswith("<locals>")
         self.is_method = isinstance(wrapped, classmethod) or (
             in_class and bool(parameters) and parameters[0].name in ("self", "cls")
@@ -171,8 +182,9 @@ class Target:
         self._bind, self._bind_after_self = _binder(parameters, self.qualname), _binder(after_self, self.qualname)
         self.signature = inspect.Signature(after_self if self.is_method else parameters)
         self.parameters = list(self.signature.parameters)
-        self.injectable = _injectable(parameters, names)
-        self._annotated = {name for name, settled in self.injectable.items() if settled}
+        self._annotated = {p.name for p in parameters if _is_annotated_as_injected(p.annotation, names)}
+        # Whether a host may inject plain data, which would pass for an argument. LangGraph's config is a dict.
+        self.injectable = bool(self._annotated) or any(re.search("conf|cfg|ctx|context", p.name) for p in parameters)
         self._variadic = [p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
     def own(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -283,18 +295,11 @@ def _binder(parameters: list[inspect.Parameter], qualname: str) -> Callable[...,
     return bind
 
 
-def _injectable(parameters: list[inspect.Parameter], scope: dict[str, Any]) -> dict[str, bool]:
-    """The parameters that look injected, each with whether its annotation settles that it is."""
-    found = {}
-    for parameter in parameters:
-        hint = parameter.annotation
-        if isinstance(hint, str):
-            with contextlib.suppress(Exception):  # it may be imported only for the type checker
-                hint = eval(hint, dict(scope))
-        settled = bool(re.search(_ANNOTATIONS, hint) if isinstance(hint, str) else _RESOLVED.search(repr(hint)))
-        if settled or _LIKELY.search(parameter.name) or _LIKELY.search(repr(hint)):
-            found[parameter.name] = settled
-    return found
+def _is_annotated_as_injected(hint: Any, scope: dict[str, Any]) -> bool:
+    if isinstance(hint, str):
+        with contextlib.suppress(Exception):  # it may be imported only for the type checker
+            hint = eval(hint, dict(scope))
+    return bool(re.search(_ANNOTATIONS, hint) if isinstance(hint, str) else _RESOLVED.search(repr(hint)))
 
 
 def _is_injected(value: Any) -> bool:
@@ -318,20 +323,6 @@ def _is_host_class(cls: type) -> bool:
     )
 
 
-def _module_frame() -> FrameType | None:
-    """The nearest module-level code on the stack."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "<module>":
-        frame = frame.f_back
-    return frame
-
-
-def _binds(function: Any) -> bool:
-    """Whether it would be given `self` as a class's attribute: a function, or one behind `functools.cache`."""
-    is_bound = inspect.ismethod(function) or isinstance(function, functools.partial)
-    return not is_bound and hasattr(function.__class__, "__get__")
-
-
 def _shape(function: Any) -> Shape:
     for candidate in function, type(function).__call__:
         if inspect.isasyncgenfunction(candidate):
@@ -341,3 +332,87 @@ def _shape(function: Any) -> Shape:
         if inspect.isgeneratorfunction(candidate):
             return "generator"
     return "function"
+
+
+def _refuse_if_bypassed(given: Any, function: Any, decorator: str) -> None:
+    """Refuse a function that something else would go on calling without the decorator.
+
+    A registering decorator keeps the function and returns it unmarked, so only its referrers can tell. Looking for them
+    walks the whole heap, which is done only where there may be one. A function kept in a closure alone is not found.
+    `function` is what was `given`, less any `classmethod` or `staticmethod`.
+    """
+    if _is_tool_object(function) or _is_kept(given, function):
+        raise TypeError(
+            f"@{decorator} is above a framework's tool decorator, or another that keeps the function, so the framework "
+            f"would call the function without it. Put @{decorator} directly above the def, beneath the framework's."
+        )
+    if not callable(function) or isinstance(function, type):
+        raise TypeError(f"@{decorator} goes on a function or a method, not on {type(function).__name__!r}.")
+
+
+def _is_tool_object(function: Any) -> bool:
+    return not inspect.isroutine(function) and any(
+        inspect.getattr_static(function, name, None) is not None for name in _TOOL_ATTRIBUTES
+    )
+
+
+def _is_kept(given: Any, function: Any) -> bool:
+    if not inspect.isfunction(bare := inspect.unwrap(function)):
+        return False
+    beneath = _lines_beneath(bare)
+    if beneath and not any(line.lstrip().startswith("@") for line in beneath):
+        return False
+    # Until its `def` has ended, a function has no name by which the program could have put it anywhere.
+    if beneath is not None and _lasts(lambda: _has_keeper(given)):
+        return True
+    return any(host in sys.modules for host in _KEEPERS) and _lasts(lambda: _is_held_by_a_host(function))
+
+
+def _lasts(holds: Callable[[], bool]) -> bool:
+    if not holds():
+        return False
+    gc.collect()  # the holder may be one that an earlier test has discarded
+    return holds()
+
+
+def _stack() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def _lines_beneath(function: Any) -> list[str] | None:
+    """The source from the `@` being applied to the `def`, which is empty if there is no source. None if no `@` is."""
+    code = function.__code__
+    first, lines = code.co_firstlineno, linecache.getlines(code.co_filename)
+    last = next((n for n in range(first, len(lines) + 1) if _DEF.match(lines[n - 1])), None) or min(
+        (line for *_, line in code.co_lines() if line and line > first), default=0
+    )
+    for frame in _stack() if code.co_name != "<lambda>" else ():
+        if first <= frame.f_lineno < last and any(item is code for item in frame.f_code.co_consts):
+            return lines[frame.f_lineno : last]
+    return None
+
+
+def _has_keeper(function: Any) -> bool:
+    holders = [each for each in gc.get_referrers(function) if type(each) not in (CellType, FrameType, MethodType)]
+    # A tuple is the arguments of a call in progress, unless it is an entry of a table.
+    rows = [each for each in holders if type(each) is tuple]
+    holders = [each for each in holders if type(each) is not tuple]
+    if rows:
+        holders += [each for each in gc.get_referrers(*rows) if type(each) in (dict, list) and each is not rows]
+    innocent = {id(getattr(function, "__dict__", None))}
+    if holders:  # a debugger copies each frame's variables to a dict
+        innocent |= {id(frame.f_locals) for frame in _stack() if frame.f_code.co_flags & inspect.CO_OPTIMIZED}
+    return any(id(each) not in innocent for each in holders)
+
+
+def _is_held_by_a_host(function: Any) -> bool:
+    layers = [function]
+    while hasattr(layers[-1], "__wrapped__"):
+        layers.append(layers[-1].__wrapped__)
+    holders = gc.get_referrers(*layers)
+    if attributes := [each for each in holders if type(each) is dict and "description" in each]:
+        holders += gc.get_referrers(*attributes)
+    packages = tuple(f"{host}." for host in _KEEPERS)
+    return any(str(cls.__module__).startswith(packages) for each in holders for cls in type(each).__mro__)

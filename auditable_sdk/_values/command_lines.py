@@ -91,14 +91,10 @@ def secrets_in(words: Sequence[str], hides: Hides) -> Iterator[tuple[int, int]]:
             yield place, start
 
 
-def _may_be_a_command(text: str) -> bool:
-    return bool(_FLAG.search(text) or _SETTER.search(text))
-
-
 def spans(text: str, hides: Hides) -> Iterator[tuple[int, int]]:
     """Quotes only part words, so that a command is also found inside another, in JSON or as a printed list."""
-    for line in _LINE.finditer(text) if _may_be_a_command(text) else ():
-        if not _may_be_a_command(line[0]):
+    for line in _LINE.finditer(text) if _FLAG.search(text) or _SETTER.search(text) else ():
+        if not (_FLAG.search(line[0]) or _SETTER.search(line[0])):
             continue
         found = list(_WORD.finditer(text, *line.span()))
         words = [word[0] for word in found]

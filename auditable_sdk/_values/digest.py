@@ -27,8 +27,8 @@ from itertools import chain
 from typing import Any
 
 from . import kinds
-from .unavailable import Unavailable
 from .encode import DEEPEST
+from .unavailable import Unavailable
 
 _SHORT = 64
 _MICROSECOND = dt.timedelta(microseconds=1)

@@ -40,7 +40,6 @@ MAX_DEPTH = 64
 DEEPEST = 200_000  # a value that goes deeper is taken to make up its parts as it is read
 MAX_TEXT = 8192  # for errors, reasons and other prose
 CUT = "[cut]"
-_NOT_LOADED = "not loaded"
 
 _NEVER_CUT = 64
 _FREE_MARKS = 256
@@ -48,13 +47,7 @@ _MARK_BYTES = 4 << 20  # each mark repeats its path, so a deep value's marks can
 SECRET_OVERHANG = 8192  # scrubbed beyond a cut, so that the cut cannot leave half a secret unrecognised
 _INT64 = 1 << 63
 _NO_CARD = card_numbers.SMALLEST
-_SEQUENCES: dict[type, str | None] = {
-    list: None,
-    tuple: "tuple",
-    set: "set",
-    frozenset: "frozenset",
-    deque: "deque",
-}
+_SEQUENCES: dict[type, str | None] = {list: None, tuple: "tuple", set: "set", frozenset: "frozenset", deque: "deque"}
 _AS_TEXT: dict[type, tuple[str, Callable[[Any], str]]] = {
     Decimal: ("decimal", Decimal.__str__),
     uuid.UUID: ("uuid", uuid.UUID.__str__),
@@ -76,40 +69,37 @@ _FAILURES_KEPT = 256
 def capture(value: Any, known: list[str] | None = None, arguments: bool = False) -> Value:
     """`known` holds the secrets met so far, by default by the running step. It gains those met here."""
     known = secrets_here() if known is None else known
-    if not known:
-        if (json := as_it_is(value)) is not None:
-            return Value(json, [])
-        try:
-            return _walked_quickly(value, redact.active, known)
-        except _NeedsCare:
-            pass
-        except Exception as error:  # also the careful walk's job
-            reraise_if_from_handler(error)
-    return _walked_carefully(value, redact.active, known, arguments)
-
-
-def _walked_quickly(value: Any, redactor: Redactor, known: list[str]) -> Value:
-    walk = Walk(redactor, known, False)
-    plain = walk.value(value)
-    is_large = walk.items <= MAX_ITEMS // 2 or sum(map(len, walk.texts)) >= walk.characters
-    if known or is_large or (walk.texts and redactor.suspects(walk.texts)):
-        raise _NeedsCare
-    return Value(Raw(encode(plain)), walk.marks)
-
-
-def _walked_carefully(value: Any, redactor: Redactor, known: list[str], arguments: bool) -> Value:
+    if not known and (json := as_it_is(value)) is not None:
+        return Value(json, [])
+    if not known and (quick := _walked_quickly(value, known)):
+        return quick
     try:
         # A secret met late may have been echoed earlier, so walk again until no new one turns up.
         while True:
-            count, walk = len(known), Walk(redactor, known, True)
+            count, walk = len(known), Walk(redact.active, known, True)
             plain = walk.arguments(value) if arguments else walk.whole(value)
             if len(known) == count:
                 _hand_up(known)
                 return Value(Raw(encode(plain)), walk.marks)
     except Exception as error:
         reraise_if_from_handler(error)
-        walk = Walk(redactor, known, True)
+        walk = Walk(redact.active, known, True)
         return Value(Raw(encode(walk.opaque(value))), walk.marks)
+
+
+def _walked_quickly(value: Any, known: list[str]) -> Value | None:
+    """None for a value that may hold a secret, needs a cut or fails to be read."""
+    walk = Walk(redact.active, known, False)
+    try:
+        plain = walk.value(value)
+        is_large = walk.items <= MAX_ITEMS // 2 or sum(map(len, walk.texts)) >= walk.characters
+        if not (known or is_large or (walk.texts and walk.redactor.suspects(walk.texts))):
+            return Value(Raw(encode(plain)), walk.marks)
+    except _NeedsCare:
+        pass
+    except Exception as error:
+        reraise_if_from_handler(error)
+    return None
 
 
 def capture_text(text: str, known: list[str] | None = None) -> str:
@@ -244,8 +234,6 @@ class _TooManyMarks(Exception):
 
 class Walk:
     """One pass over a value. The quick kind only collects its strings; the careful kind scrubs and cuts them."""
-
-    __slots__ = ("careful", "characters", "items", "known", "mark_bytes", "marks", "open", "path", "redactor", "texts")
 
     def __init__(self, redactor: Redactor, known: list[str], careful: bool) -> None:
         self.redactor = redactor
@@ -505,7 +493,7 @@ class Walk:
         return self.opaque(value)
 
     def instance(self, value: Any, cls: type, kind: kinds.Kind) -> Any:
-        name = kinds.name_of(cls)
+        name = f"{cls.__module__}:{cls.__qualname__}"
         kinds.seen[name] = cls
         if kind.size(value) > self.items:
             return self.lost("cut", CUT)
@@ -519,7 +507,7 @@ class Walk:
         if not absent:
             return self.mapping(fields)
         plain = self.mapping({name: item for name, item in fields.items() if name not in absent})
-        self.mark("lost", _NOT_LOADED, *absent)
+        self.mark("lost", "not loaded", *absent)
         return plain
 
     def opaque(self, value: Any) -> Any:
@@ -546,8 +534,6 @@ class Walk:
 
 class _Survey(Walk):
     """A pass with no limits that stores nothing. It only looks for a part that would not be recorded."""
-
-    __slots__ = ("found", "inside")
 
     def __init__(self, redactor: Redactor) -> None:
         super().__init__(redactor, [], False)

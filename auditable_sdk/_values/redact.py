@@ -15,7 +15,6 @@ from urllib.parse import quote, quote_plus, unquote
 from . import card_numbers, command_lines
 
 Spans = Iterator[tuple[int, int]]
-Finder = Callable[[str], Spans]
 
 REDACTED = "[redacted]"
 SHORTEST_TRACKED = 6  # shorter values would match by chance wherever they were looked for
@@ -65,7 +64,7 @@ _DATA_KEY = re.compile(
 )
 _PAIRED = re.compile(r"(?<!last )(?<!first )\b(auth|log ?[io]n|sign ?in)$")  # these hold a user and a password
 
-# How a token starts, and how it goes on. Each start holds one of `_ANCHORS`, after its first letter.
+# How a token starts, and how it goes on. `suspects` has a sign of its own for each start that does not end in - or _.
 TOKENS = {
     "sk-": r"[\w-]{16,}",
     **dict.fromkeys(["sk_live_", "sk_test_", "rk_live_", "rk_test_"], r"[\w-]{8,}"),
@@ -80,7 +79,6 @@ TOKENS = {
     "eyJ": r"(?<![_-]eyJ)[\w-]{13,}+\.[\w-]++\.[\w-]*+",
 }
 _TOKEN = re.compile(f"(?<![A-Za-z0-9])(?:{'|'.join(start + rest for start, rest in TOKENS.items())})", re.ASCII)
-_ANCHORS = "-_IJ"
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----.*?(?:-----END[A-Z ]*-----|\Z)", re.S)
 # "Bearer bonds" is prose, so a token must be long or hold something other than letters.
 _BEARER = re.compile(
@@ -109,9 +107,8 @@ _LABELLED = re.compile(
 _ELEMENT = re.compile(r"<(?:\w++:)?([\w.-]{1,100}+)(?:\s[^<>]{0,256}+)?>\s*+(?:<!\[CDATA\[([^\]]++)|([^<]++)<\\?/)")
 # SQL puts no sign between a name and its text: PASSWORD '...', IDENTIFIED BY '...'.
 _SQL_TEXT = re.compile(r"'(?:(?<=\w[ (]')|(?<=\w [EN\\]'))(?=((?![\s,])(?:[^'\\\n]|\\[^']|''){1,1024}+)\\?')")
-_SQL_NAME = re.compile(r"\b(?:((?:IDENTIFIED|(?i:(?:user|grant) .*identified))(?i: with \w+)? (?i:by))|(\w+))[ (].?\Z")
+_SQL_NAME = re.compile(r"\b(?:((?:IDENTIFIED|(?i:(?:user|grant) .*identified))(?i: with \w+)? (?i:by))|(\w++))[ (].?\Z")
 _LABELS = "name", "key", "header", "field", "variable", "parameter", "label", "selector"
-_COMMAND_SIGNS = {str: ("-", "config"), bytes: (b"-", b"config")}
 _IDENTIFIER = re.compile(r"[a-z_]*")
 _NOTHING = {"", "none", "null", "true", "false", "[]", "{}"}
 # "Prior authorization: approved" is prose. "password: swordfish" is not.
@@ -120,8 +117,9 @@ _WORD = re.compile(r"[A-Za-z]{1,12}[.!?]?")
 _NAME_BEFORE = re.compile(r"[A-Za-z0-9_-]*\Z")
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+|[^\x00-\x7f]+")
 
-# A text's outline: lower case, with one character each for digits, gaps and quotes, dots and dashes, and assignment.
-_OUTLINE = bytes(range(256)).lower().translate(bytes.maketrans(b"=.123456789\t\n\v\f\r\"'`", b":-000000000        "))
+# A text's outline is in lower case, with one character each for digits, dashes, assignment, and gaps, dots and quotes.
+# In its reverse, a pattern can open with the : or - that ends a name, which `re` finds many times faster.
+_OUTLINE = bytes(range(256)).lower().translate(bytes.maketrans(b"=_123456789.\t\n\v\f\r\"'`", b":-000000000         "))
 
 
 def _words(name: str) -> list[str]:
@@ -166,8 +164,8 @@ def _is_text(value: Any) -> bool:
     return issubclass(type(value), (str, bytes))
 
 
-def _is_count(text: str) -> bool:
-    return len(text) <= 3 and text.isdecimal()
+def _is_count(name: str, text: str) -> bool:
+    return name.lower() == "pass" and len(text) <= 3 and text.isdecimal()
 
 
 def _masked(text: str, spans: Spans, mask: Callable[[str], str], known: list[str] | None) -> str:
@@ -181,33 +179,20 @@ def _masked(text: str, spans: Spans, mask: Callable[[str], str], known: list[str
     return "".join(parts) + text[done:]
 
 
-def _any_of(names: set[bytes]) -> bytes:
-    """A pattern that branches letter by letter, which is quicker than trying each name. A space is an optional gap."""
-    if b"" in names:
-        return b""
-    branches = [
-        (b"[_ -]?" if start == b" " else re.escape(start)) + _any_of({name[1:] for name in names if name[:1] == start})
-        for start in sorted({name[:1] for name in names})
-    ]
-    return b"(?:%s)" % b"|".join(branches)
+def _any_of(names: Iterable[str], end: bytes = b"") -> bytes:
+    """A pattern for the names in a reversed outline. It branches letter by letter, which is quickest."""
+
+    def branches(rests: set[bytes]) -> bytes:
+        groups = {first: {rest[1:] for rest in rests if rest[:1] == first} for first in {rest[:1] for rest in rests}}
+        return b"|".join(re.escape(c) + b"(?:%b)" % branches(more) if c else end for c, more in sorted(groups.items()))
+
+    return branches({name.encode().translate(_OUTLINE)[::-1] for name in names})
 
 
-def _has_many_digits(outline: bytes) -> bool:
-    """As many as a card has, in a row or in its groups."""
-    find = outline.rfind
-    if find(b"0000 0000") >= 0 and find(b"0000 0000 0000") + find(b"0000 000000 0000") > -2:
-        return True
-    return find(b"00000000000000") + find(b"0000-0000-0000") + find(b"0000-000000-0000") > -3
-
-
-def _tokens_from(anchor: str) -> re.Pattern[str]:
-    """Finds the tokens whose start holds this character. Opening with it makes the search many times quicker."""
-    parts = [(*start.partition(anchor), rest) for start, rest in TOKENS.items() if anchor in start]
-    tokens = [f"(?<={head}{anchor})(?<![A-Za-z0-9]{head}{anchor}){tail}{rest}" for head, _, tail, rest in parts]
-    return re.compile(f"{anchor}(?<=[{''.join(part[0][-1] for part in parts)}].)(?:{'|'.join(tokens)})", re.ASCII)
-
-
-_TOKEN_SEARCHES = [(anchor, _tokens_from(anchor).search) for anchor in _ANCHORS]
+# A dash that follows a token's first letters, parts a card number, or starts a flag.
+_DASH_SIGN = re.compile(
+    rb"-(?:%b|0000(?:-|00-)0000| (?<=[a-z-]- ))" % _any_of([s[:-1] for s in TOKENS if s[-1] in "-_"], b"(?![a-z0])")
+)
 
 
 class Redactor:
@@ -223,20 +208,21 @@ class Redactor:
         self._patterns = list(patterns)
         names += [[name] for name in _QUERY_FIELDS]
         endings = "|".join("[_ -]?".join(map(re.escape, words)) for words in names)
+        # A version may follow any name, and other words one of eight characters or more.
+        rest = r"(?a:[_-]?(?i:v|old|new)|[\w-]{0,32}?[A-Za-z](?<=[\w-]{8}))??[0-9_-]{0,8}+"
         self._assignment = re.compile(
-            rf"""((?ai:{endings})[A-Za-z0-9_-]{{0,32}}+)(\\?["']?[ \t]{{0,32}}+(?:=>|[:=])[ \t]{{0,32}}+)(?=[^\s=])"""
+            rf"""((?ai:{endings}){rest})(\\?["']?[ \t]{{0,32}}+(?:=>|[:=])[ \t]{{0,32}}+)(?=[^\s=])"""
         )
-        # Reversed, the pattern starts with a literal, which `re` finds many times faster than alternatives.
-        lasts = [words[-2:] if words[-1].isdigit() else words[-1:] for words in (*names, ["value"])]
-        backwards = {" ".join(words).encode().translate(_OUTLINE)[::-1] for words in lasts}
-        self._reversed_assignment = re.compile(rb":[ \\]*+[a-z0_-]{0,32}?" + _any_of(backwards))
+        lasts = [next((word for word in reversed(words) if not word.isdigit()), "") for words in (*names, ["value"])]
+        reversed_rest = rb"[ \\0-]*+(?:|v-?|dlo-?|wen-?|(?=[a-z0-]{8})[a-z0-]{1,42}?)"
+        self._assignment_sign = re.compile(b":%b(?:%b)" % (reversed_rest, _any_of(lasts)))
         # Dictionary keys known to be neither the name of a secret nor a secret themselves.
         self.plain_keys: set[str] = set()
         # The same, but for those like "value", whose item may be named as a secret by the one beside it.
         self._value_keys: set[str] = set()
 
     def _certainty(self, name: str) -> Literal["is", "may be"] | None:
-        """Whether it is a secret's name. `db_password` and `API_KEY_2` are, `STRIPE_KEY` may be, `max_tokens` is not."""
+        """`db_password` and `API_KEY_2` are a secret's name, `STRIPE_KEY` may be, and `max_tokens` is not."""
         if not self._stem.search(name.lower()) or "".join(words := _words(name[-200:])) in self._kept:
             return None
         whole = " ".join(words)
@@ -296,10 +282,8 @@ class Redactor:
 
     def labelled(self, mapping: dict[Any, Any]) -> list[Any]:
         """The keys that hold a secret in `{"name": "DB_PASSWORD", "value": ...}` and its like."""
-        labels = []
-        for name, label in mapping.items():
-            if type(name) is str and name.lower().endswith(_LABELS) and self._certainty(as_name(label)):
-                labels.append(label)
+        labels = [label for name, label in mapping.items() if type(name) is str and name.lower().endswith(_LABELS)]
+        labels = [label for label in labels if self._certainty(as_name(label))]
         keys = [key for key in mapping if type(key) is str and _is_value_key(key)] if labels else []
         return [key for key in keys if any(self._is_label(label, mapping[key]) for label in labels[:16])]
 
@@ -309,30 +293,35 @@ class Redactor:
         if is_pair and (in_a_list or not _are_names(*items)):
             return {1: 0}
         for item in items:
-            if (type(item) is str or type(item) is bytes) and item.startswith(_COMMAND_SIGNS[type(item)]):
+            if (type(item) is str and item.startswith(("-", "config"))) or (type(item) is bytes and item[:1] == b"-"):
                 return dict(command_lines.secrets_in(list(map(_as_word, items)), self.hides))
         return {}
 
     def suspects(self, texts: Sequence[str]) -> bool:
         """A fast test that is True whenever `scrub` would change one of the texts."""
-        # One character is found far faster than two, so each search waits on a character that it needs.
+        # Each kind of secret leaves a sign that is cheap to look for, and only then is it searched for in earnest.
+        # One character is found far faster than two, so most signs wait on a character that they need.
         text = "\n".join(texts)
         even = text if text.isascii() else card_numbers.with_plain_spaces(text)
         outline = even.encode("utf-8", "surrogatepass").translate(_OUTLINE)
-        for anchor, search in _TOKEN_SEARCHES:
-            if anchor in text and search(text):
-                return True
         if text.rfind("earer ") >= 0 or ("K" in text and text.rfind("-----BEGIN ") >= 0):
             return True
-        finders: list[Finder] = []
-        if ":" in text or "=" in text:
+        finders: list[Callable[[str], Iterator[Any]]] = []
+        if ":" in text or "=" in text or "-" in text or "_" in text:
+            reverse = outline[::-1]
             if "@" in text and _URL_PASSWORD.search(text):
                 return True
-            if self._reversed_assignment.search(outline[::-1]):
+            if self._assignment_sign.search(reverse):
                 finders += self._assignments, self._labelled_values
-        if _has_many_digits(outline):
+            if _DASH_SIGN.search(reverse) or text[0] == "-":
+                finders += _TOKEN.finditer, self._in_commands, card_numbers.candidates
+        if "I" in text or "J" in text:
+            for rare, start in ("K", "AKIA"), ("S", "ASIA"), ("z", "AIza"), ("J", "eyJ"):
+                if rare in text and text.rfind(start) >= 0:
+                    finders.append(_TOKEN.finditer)
+        if outline.rfind(b"00000000000000") >= 0 or outline.rfind(b"0000 0000") >= 0:
             finders.append(card_numbers.candidates)
-        if ("-" in text and (text[0] == "-" or outline.rfind(b" -") >= 0)) or text.rfind("config") >= 0:
+        if text.rfind("config") >= 0:
             finders.append(self._in_commands)
         if ("'" in text or '"' in text) and ("(" in text or "[" in text):
             finders.append(self._pairs)
@@ -385,9 +374,7 @@ class Redactor:
     def _in_elements(self, text: str) -> Spans:
         for match in _ELEMENT.finditer(text):
             begin, content = match.start(match.lastindex or 0), (match[2] or match[3]).rstrip()
-            if content.lower() not in _NOTHING and self.hides(
-                match[1], int(content) if _is_count(content) else content
-            ):
+            if content.lower() not in _NOTHING and not _is_count(match[1], content) and self.hides(match[1], content):
                 yield begin, begin + len(content)
 
     def _in_sql(self, text: str) -> Spans:
@@ -420,7 +407,7 @@ class Redactor:
             is_prose = name.lower() in _EVERYDAY and match[2] == ": " and value[0] == secret and _WORD.fullmatch(secret)
             # "PASS: test_refund" and "pass=12" are a test's results.
             is_bare = match[2].strip() == ":" and "user" not in before.lower()
-            is_result = name.lower() == "pass" and (is_bare or _is_count(secret))
+            is_result = (name.lower() == "pass" and is_bare) or _is_count(name, secret)
             if not (is_prose or is_result or secret.lower() in _NOTHING) and (signed or self.hides(name, secret)):
                 done = end
                 yield begin, end

@@ -70,7 +70,4 @@ class Guarded(dict[Any, Any]):
 
 
 def guarded(mapping: dict[Any, Any]) -> dict[Any, Any]:
-    for item in mapping.values():
-        if type(item) is Unavailable:
-            return Guarded(mapping)
-    return mapping
+    return Guarded(mapping) if any(type(item) is Unavailable for item in mapping.values()) else mapping

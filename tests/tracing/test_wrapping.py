@@ -452,3 +452,24 @@ def test_mypy_strict_sees_the_functions_own_types(tmp_path):
             said[int(number)] = text.split()[-1]
     lines = enumerate(textwrap.dedent(USER_FILE).splitlines(), 1)
     assert said == {number: line.partition("  # ")[2] for number, line in lines if "  # " in line}, done
+
+
+def test_arguments_are_named_in_the_signatures_order_whatever_the_parameters_are_called():
+    def copy(*args, **kwargs): ...
+
+    kinds = inspect.Parameter
+    copy.__signature__ = inspect.Signature(
+        [
+            kinds("from", kinds.POSITIONAL_ONLY),
+            kinds("_0", kinds.POSITIONAL_OR_KEYWORD, default=2),
+            kinds("rest", kinds.VAR_POSITIONAL),
+            kinds("mode", kinds.KEYWORD_ONLY, default="r"),
+            kinds("options", kinds.VAR_KEYWORD),
+        ]
+    )
+    audit.tool(copy)(1, mode="w", _0=3, **{"from": 4})
+    audit.tool(copy)(1)
+    assert column("select args from steps order by started_at") == [
+        '{"from":1,"_0":3,"rest":[],"mode":"w","options":{"from":4}}',
+        '{"from":1,"_0":2,"rest":[],"mode":"r","options":{}}',
+    ]

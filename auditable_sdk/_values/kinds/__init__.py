@@ -16,9 +16,9 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, TypeVar
 
-from . import arrays, classes, responses, rows
+from . import classes, libraries
 from .base import Copier, Kind, attributes_of, is_handle, is_secret_box, with_copied
-from .rows import attribute
+from .libraries import attribute
 
 __all__ = ["Kind", "attribute", "attributes_of", "is_handle", "is_secret_box", "register_type", "with_copied"]
 
@@ -81,9 +81,9 @@ class _Registered(Kind):
 
 # The first match wins. A row may be a dataclass or a model as well.
 _TABLE = (
-    *(_Registered(), rows.Row(), classes.Enum(), classes.Dataclass(), classes.Model(), classes.NamedTuple()),
-    *(classes.Url(), classes.Attrs(), classes.Struct(), rows.ResultRow(), responses.Stripe(), responses.Response()),
-    *(arrays.Array(), arrays.Pandas()),
+    *(_Registered(), libraries.Row(), classes.Enum(), classes.Dataclass(), classes.Model(), classes.NamedTuple()),
+    *(classes.Url(), classes.Attrs(), classes.Struct(), libraries.ResultRow(), libraries.Stripe()),
+    *(libraries.Response(), libraries.Array(), libraries.Pandas()),
 )
 BY_TAG = {kind.tag: kind for kind in _TABLE}
 
@@ -94,10 +94,6 @@ def find(cls: type) -> Kind | None:
             if kind.matches(cls):
                 return kind
     return None
-
-
-def name_of(cls: type) -> str:
-    return f"{cls.__module__}:{cls.__qualname__}"
 
 
 def kind_of(cls: type) -> str | None:

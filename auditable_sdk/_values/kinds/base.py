@@ -2,8 +2,6 @@
 
 import copy
 import logging
-import sys
-from collections.abc import Iterable
 from typing import Any, Protocol
 
 
@@ -51,16 +49,10 @@ class Kind:
         return value
 
     def load(self, cls: Any, data: Any, /, *notes: Any) -> Any:
-        raise NotImplementedError
+        return cls(data)
 
     def load_without_class(self, data: Any) -> Any:
         return data
-
-
-def extends(cls: type, module: str, *names: str) -> bool:
-    """Whether it is one of a library's classes. A library that was never imported has no values."""
-    scope = getattr(sys.modules.get(module), "__dict__", None)
-    return scope is not None and any(name in scope and issubclass(cls, scope[name]) for name in names)
 
 
 def is_handle(cls: type) -> bool:
@@ -88,14 +80,3 @@ def attributes_of(value: Any) -> dict[str, Any]:
     state = object.__getstate__(value)
     parts = state if isinstance(state, tuple) else (state,)
     return {name: item for part in parts if isinstance(part, dict) for name, item in part.items()}
-
-
-def by_name(names: Iterable[Any], columns: Iterable[Any]) -> dict[str, Any]:
-    """Columns under their names, so that redaction sees those. A repeated name gains a number in front."""
-    named: dict[str, Any] = {}
-    for place, (name, column) in enumerate(zip(names, columns, strict=True)):
-        key = str(name)
-        while key in named:
-            key = f"{place}_{key}"
-        named[key] = column
-    return named

@@ -29,9 +29,6 @@ class Enum(Kind):
     def compared(self, value: Any, contents: bool) -> tuple[str, Any]:
         return f"enum {type(value).__qualname__}", [value.value]
 
-    def load(self, cls: Any, data: Any, /, *notes: Any) -> Any:
-        return cls(data)
-
 
 class Url(Kind):
     tag = "url"
@@ -41,9 +38,6 @@ class Url(Kind):
 
     def dump(self, value: Any) -> Any:
         return str(value)
-
-    def load(self, cls: Any, data: Any, /, *notes: Any) -> Any:
-        return cls(data)
 
 
 class NamedTuple(Kind):
@@ -137,13 +131,9 @@ class Dataclass(_Declared):
         return [field.name for field in dataclasses.fields(cls)]
 
     def defaults(self, cls: Any, data: dict[str, Any]) -> dict[str, Any]:
-        found = {}
-        for field in dataclasses.fields(cls):
-            if field.name not in data and field.default_factory is not dataclasses.MISSING:
-                found[field.name] = field.default_factory()
-            elif field.name not in data and field.default is not dataclasses.MISSING:
-                found[field.name] = field.default
-        return found
+        gained = [field for field in dataclasses.fields(cls) if field.name not in data]
+        made = {f.name: f.default_factory() for f in gained if f.default_factory is not dataclasses.MISSING}
+        return made | {f.name: f.default for f in gained if f.default is not dataclasses.MISSING}
 
     def compared(self, value: Any, contents: bool) -> tuple[str, Any]:
         """What `__post_init__` works out from the fields alone adds nothing, and ledgers hold digests without it."""
