@@ -21,7 +21,7 @@ import auditable_sdk as audit
 from auditable_sdk.auditors import rag
 from auditable_sdk.cli import main
 from auditable_sdk.integrations.mcp.proxy import config as proxy_config
-from auditable_sdk.report.export import settings as export_settings
+from auditable_sdk.report.export import otlp as export_settings
 from support import EXAMPLES, ROOT, cli, program, python, spawn
 
 DOCS = ROOT / "docs"

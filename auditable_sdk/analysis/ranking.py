@@ -6,8 +6,7 @@ to whatever depends on it, but earns nothing for holding them. One that does no 
 
 from dataclasses import dataclass
 
-from .graph import CONTAINERS, Coverage, Edge, Graph, Node
-from .reach import reach_counts
+from .graph import CONTAINERS, Coverage, Edge, Graph, Node, reach_counts
 from .trace import INPUT
 
 

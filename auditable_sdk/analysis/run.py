@@ -1,11 +1,13 @@
 """Say where to look in a run, finished or not: what the rest of it depends on, and what went wrong on the way."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import IO, Any
 
 from auditable_ledger import queries, reader
+from auditable_ledger.errors import Busy
 
 from .._config import settings
 from .._config.settings import catch_up
@@ -16,6 +18,8 @@ from .ranking import Ranked, rank
 from .recorded_run import RecordedRun, Upstream, version
 from .run_findings import SEVERITIES, Finding, from_steps
 from .trace import Adapter, Record, Trace, TraceError, graph_of
+
+_PAUSE = 0.2  # seconds between looks at a run that is followed
 
 _IMPORTED = "This run was imported: its dependency edges are inferred from names and repeated values, not observed."
 _RISK = "Risk was fitted to airline support conversations. It orders runs of one agent, and is no probability."
@@ -75,7 +79,7 @@ def analyze_run(
         raise TypeError("analyze_run takes a run's id or its messages. For a file, call analyze_file.")
     if adapter is None and not isinstance(run, list | tuple | Mapping):
         return _recorded(run.id if isinstance(run, Run) else storable(str(run)))
-    from .importers.files import records_in
+    from .files import records_in
 
     reports = _reports(records_in(run), adapter)
     if len(reports) != 1:
@@ -85,7 +89,7 @@ def analyze_run(
 
 def analyze_file(file: str | os.PathLike[str] | IO[bytes], *, adapter: Adapter | str | None = None) -> list[RunReport]:
     """Analyse each run in a JSON or JSON Lines file, gzipped or not. With no `adapter`, the format is detected."""
-    from .importers.files import read_records
+    from .files import read_records
 
     if not isinstance(file, str | os.PathLike):
         return _reports(read_records(file), adapter)
@@ -154,3 +158,30 @@ def _report(trace: Trace, source: str, graph: Graph, found: Iterable[Finding]) -
         notes=trace.notes,
         graph=graph,
     )
+
+
+def follow(run_id: str, idle: float | None = None) -> Iterator[RunReport]:
+    """Waits for a run that has not begun. No record ends a run, so only `idle` seconds with no news end this."""
+    seen, changed_at = None, time.monotonic()
+    while True:
+        began = time.monotonic()
+        is_overdue = idle is not None and began - changed_at >= idle
+        try:
+            if (latest := _version(run_id)) != seen:
+                yield analyze_run(run_id)
+                seen, changed_at = latest, time.monotonic()
+            elif is_overdue:
+                return
+        except Busy:  # a fleet's database may be restarting
+            if is_overdue:
+                raise
+        time.sleep(max(_PAUSE, min(time.monotonic() - began, 5)))  # a long run must not keep a core busy
+
+
+def _version(run_id: str) -> object:
+    directory = settings.client().directory
+    if not directory.holds_ledger():
+        return None
+    catch_up()
+    with reader.reading(directory if directory.has_tables() else None) as query:
+        return version(query, storable(run_id))

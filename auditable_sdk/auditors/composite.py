@@ -13,10 +13,8 @@ from .._gate import journal
 from .._gate.action import Action
 from .._gate.recorded import Recorded
 from .._values.unavailable import ValueUnavailable
-from .calibration import Calibration, Example, fit
-from .facts import Facts, facts_of, recorded_facts
-from .labels import Label
-from .spans import SPANS, STEP_KIND, Auditor, Check, Report, record
+from .calibration import Calibration, Example, Label, fit
+from .spans import SPANS, STEP_KIND, Auditor, Check, Facts, Report, facts_of, record, recorded_facts
 
 COMPOSITE = "composite"
 

@@ -1,9 +1,11 @@
-"""What the commands share: the ledger, the user's module, times, signals and exit codes."""
+"""What the commands share: the ledger, the user's modules, files, times, signals and exit codes."""
 
 import contextlib
+import functools
 import getpass
 import importlib
 import importlib.util
+import inspect
 import os
 import signal
 import sys
@@ -25,6 +27,7 @@ from .._config import projects, settings
 from .._config.settings import seconds
 from .._gate.errors import LedgerUnavailable
 from .._values.encode import describe
+from ..analysis.run_findings import SEVERITIES
 from ..extras import MissingExtra
 from ..report.checks import last_failure
 from . import output
@@ -192,3 +195,45 @@ def parsed_time_limit(text: str) -> float:
     if not 0 < limit <= _LONGEST_LIMIT:
         raise BadInput("--time-limit must be longer than zero, and at most 1h.")
     return limit
+
+
+def import_object(target: str, example: str, *, instantiate: bool = False) -> Any:
+    """The object may be dotted. A part that ends in () is called, as in `crews:Research().crew()`.
+
+    With `instantiate`, so is a class.
+    """
+    module, _, path = target.rpartition(":")
+    if not (module and path):
+        raise BadInput(f"{target} is not MODULE:OBJECT, as in {example}.")
+    found: Any = import_modules([module])[0]
+    parts = path.split(".")
+    for number, part in enumerate(parts, 1):
+        name = part.removesuffix("()")
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                if not hasattr(found, name):
+                    raise BadInput(f"{module} has nothing called {path}.")
+                found = getattr(found, name)
+                if name != part or (instantiate and number == len(parts) and inspect.isclass(found)):
+                    found = found()
+        except BadInput:
+            raise
+        except (Exception, SystemExit) as error:
+            raise BadInput(f"{target} failed with {describe(error)}.") from None
+    if inspect.isroutine(found) or inspect.isclass(found) or isinstance(found, functools.partial):
+        raise BadInput(f"{path} is a function or a class. To have it called, give '{target}()'.")
+    return found
+
+
+fail_on_option = click.option(
+    "--fail-on",
+    type=click.Choice(["never", *SEVERITIES], case_sensitive=False),
+    default="never",
+    help="Exit 1 if a finding is at least this severe. Default: never.",
+)
+
+
+def exit_if_reached(fail_on: str, found: Iterable[str]) -> None:
+    order: tuple[str, ...] = ("never", *SEVERITIES)
+    if any(order.index(severity) <= order.index(fail_on) for severity in found):
+        raise SystemExit(1)

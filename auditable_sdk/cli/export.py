@@ -17,8 +17,7 @@ from .._config import settings
 from .._config.settings import catch_up, query
 from .._tracing.resources import storable
 from ..report.export import files, records
-from ..report.export.cursor import Cursor
-from ..report.export.errors import BadSetting, ExportError, Unreachable
+from ..report.export.records import BadSetting, Cursor, ExportError, Unreachable
 from . import output
 from .common import BadInput, CheckFailed, ledger_to_show, sleep, stopped_by_signal
 
@@ -68,7 +67,7 @@ def export(
             sink: records.Sink
             if format == "otlp":
                 from ..report.export import otlp, spans
-                from ..report.export.settings import read
+                from ..report.export.otlp import read
 
                 receiver = read(os.environ, endpoint)
                 name = sha256(f"{what} {receiver.shown}".encode()).hexdigest()[:12]

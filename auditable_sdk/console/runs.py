@@ -1,8 +1,12 @@
-"""One run: its verdict, actions and findings, its graph and timeline, and the step that was clicked."""
+"""The list of runs, and one run: its verdict, findings, graph, timeline and nine-dimension heat map."""
 
-from typing import NamedTuple
+from collections import Counter
+from itertools import groupby
+from math import ceil
+from typing import Any, NamedTuple
 
 from markupsafe import Markup
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -10,15 +14,106 @@ from starlette.routing import Route
 from auditable_ledger import clock, queries
 from auditable_ledger.queries import Row, first
 
+from .._recovery.statuses import REFUSALS, ending, standing
 from ..analysis.recorded_run import version
 from ..auditors.nine import prose
 from ..report.audit import AuditReport, build
-from ..report.audit.folding import Box, fold
-from ..report.audit.picture import picture
+from ..report.audit.picture import Box, fold, picture
 from ..report.audit.verdict import needs_person
-from . import heat
 from .display import link
-from .site import PAGE, Site, number, site_of, text
+from .site import LAST_SEQ, PAGE, Site, number, site_of, text
+
+_FILTERS = {
+    "": "All runs",
+    "running": "Running",
+    "paused": "Paused",
+    "crashed": "Crashed",
+    "interrupted": "Interrupted",
+    "review": "Waiting for a person",
+    "acted": "With a gated action",
+    "blocked": "Blocked or rejected",
+    "reversed": "Reversed",
+    "doubt": "In doubt",
+    "error": "With a failed step",
+}
+
+
+def _find(site: Site, search: str, show: str, before: int) -> list[Row]:
+    waits = site.open_reviews()
+    with site.reading() as query:
+        rows = queries.runs.find(
+            query, search, show, before=before, most=PAGE + 1, open_reviews=waits, refusals=REFUSALS
+        )
+        for row in rows:
+            tally: Counter[str] = Counter()
+            for alike in query(queries.actions.TALLY, [row["run_id"]]):
+                tally[standing(alike)] += alike["n"]
+            # A call outside any run gives its id to its run.
+            calls = [step["name"] for step in query(queries.steps.BRIEF, [row["run_id"]])]
+            row.update(first(query, queries.runs.SIZE, row["run_id"]))
+            row.update(ending=ending(query, row), actions=tally, calls=calls)
+    return rows
+
+
+def _runs(request: Request) -> Response:
+    site, search, show = site_of(request), text(request, "q").strip(), text(request, "show")
+    if show not in _FILTERS:
+        raise HTTPException(400, f"There is no filter called {show}.")
+    version, before = site.newest(), number(request, "before", LAST_SEQ)
+    rows = _find(site, search, show, before)
+    return site.render(
+        "runs.html",
+        version=version,
+        rows=rows[:PAGE],
+        older=rows[PAGE - 1]["seq"] if len(rows) > PAGE else None,
+        is_first=before == LAST_SEQ,
+        q=search,
+        show=show,
+        filters=_FILTERS,
+    )
+
+
+MOST_ROWS = 30
+
+_RED_LINES = 5, 6, 7  # the dimensions, from 0, on which a minus is a red line
+
+
+class Cell(NamedTuple):
+    """How many of the row's turns are at each pole. `heat`, from -3 to 3, shows a red line or the commoner pole."""
+
+    low: int
+    high: int
+    heat: int
+    red_line: bool
+
+
+class Band(NamedTuple):
+    first: int
+    last: int
+    text: str
+    cells: list[Cell]
+
+
+def bands(trajectory: list[dict[str, Any]]) -> list[Band]:
+    """If there are too many turns, neighbours in one state share a row. If still too many, so do those groups."""
+    groups = [[turn] for turn in trajectory]
+    if len(groups) > MOST_ROWS:
+        groups = [list(alike) for _, alike in groupby(trajectory, lambda turn: turn["vector"])]
+    size = max(1, ceil(len(groups) / MOST_ROWS))
+    return [_band([turn for group in groups[at : at + size] for turn in group]) for at in range(0, len(groups), size)]
+
+
+def _band(turns: list[dict[str, Any]]) -> Band:
+    cells = []
+    for dimension, digits in enumerate(zip(*(turn["vector"] for turn in turns), strict=True)):
+        low, high = digits.count(-1), digits.count(1)
+        red_line = bool(low) and dimension in _RED_LINES
+        heat = -3 if red_line else -ceil(3 * low / len(turns)) if low >= high else ceil(3 * high / len(turns))
+        cells.append(Cell(low, high, heat, red_line))
+    names = Counter(str(turn.get("text", "")) for turn in turns)
+    text = "; ".join(name for name, _ in names.most_common(2))
+    return Band(turns[0]["step"], turns[-1]["step"], text, cells)
+
 
 _MOST_PROVED = 500  # steps. A longer run is left to the Integrity page, since this one is drawn again and again.
 _MOST_LINES = 60
@@ -93,9 +188,9 @@ def _run(request: Request) -> Response:
         lines=lines,
         seconds=seconds,
         step=focus and _step(site, report, focus),
-        bands=heat.bands(report.nine["trajectory"]) if report.nine else [],
+        bands=bands(report.nine["trajectory"]) if report.nine else [],
         dimensions=prose.of_recorded_runs().dimensions,
     )
 
 
-ROUTES = [Route("/run", _run)]
+ROUTES = [Route("/runs", _runs), Route("/run", _run)]

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from auditable_sdk.analysis import reach
+from auditable_sdk.analysis import graph
 from auditable_sdk.analysis.graph import Edge, Graph, Node
 
 
@@ -22,18 +22,18 @@ def searched(successors, start):
 
 @pytest.mark.parametrize("block", [1, 5, 8192])
 def test_counts_equal_a_plain_search_on_random_graphs_with_loops(monkeypatch, block):
-    monkeypatch.setattr(reach, "BLOCK", block)
+    monkeypatch.setattr(graph, "BLOCK", block)
     rng = random.Random(block)
     for _ in range(200):
         size = rng.randrange(25)
         successors = [[rng.randrange(size) for _ in range(rng.randrange(3))] for _ in range(size)]
         counted = [rng.random() < 0.8 for _ in range(size)]
         expected = [sum(counted[other] for other in searched(successors, start)) for start in range(size)]
-        assert reach.reach_counts(successors, counted) == expected
+        assert graph.reach_counts(successors, counted) == expected
 
 
 def test_a_long_chain_needs_no_recursion():
-    assert reach.reach_counts([[i + 1] for i in range(9999)] + [[]]) == list(range(9999, -1, -1))
+    assert graph.reach_counts([[i + 1] for i in range(9999)] + [[]]) == list(range(9999, -1, -1))
 
 
 def test_the_two_layers_are_counted_apart():

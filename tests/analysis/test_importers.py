@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from auditable_sdk.analysis import Dependency, Step, Trace, TraceError, analyze_file, analyze_run
-from auditable_sdk.analysis.importers import files
+from auditable_sdk.analysis import Dependency, Step, Trace, TraceError, analyze_file, analyze_run, files
 from support import trace_samples as samples
 
 

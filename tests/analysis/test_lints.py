@@ -4,7 +4,7 @@ import pytest
 
 from auditable_sdk import analyze_plan
 from auditable_sdk.analysis.plan import flow
-from auditable_sdk.analysis.plan.rules import RULES
+from auditable_sdk.analysis.plan.model import RULES
 
 BLIND, FLIP, SCOPE, BARRIER, HUMAN, ESCALATION, LOOP = RULES
 PRICE = {"id": "price", "volatile": True}

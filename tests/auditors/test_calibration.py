@@ -10,8 +10,7 @@ from click.testing import CliRunner
 
 import auditable_sdk as audit
 from auditable_sdk.auditors import Composite, HarnessAuditor, ModelAuditor
-from auditable_sdk.auditors.calibration import Example, fit
-from auditable_sdk.auditors.labels import parse_labels
+from auditable_sdk.auditors.calibration import Example, fit, parse_labels
 from auditable_sdk.cli import main
 from support import allow
 

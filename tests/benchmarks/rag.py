@@ -14,15 +14,15 @@ from pathlib import Path
 
 import numpy as np
 from click.testing import CliRunner
-from report import heading, ratio
 from scipy.optimize import minimize
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from sklearn.metrics import roc_auc_score
 
 from auditable_sdk.auditors import rag
 from auditable_sdk.auditors.rag import auditing, citations, evidence, support, weights
-from auditable_sdk.auditors.rag.shapes import trace_of
+from auditable_sdk.auditors.rag.reader import trace_of
 from auditable_sdk.cli import main as command
+from report import heading, ratio
 
 ROOT = Path(__file__).parents[2]
 DATA = Path(os.environ.get("AUDITABLE_BENCH_DATA", ROOT.parent / "shared/data")) / "rag-support"

@@ -3,15 +3,15 @@
 import time
 
 import evidence
-from report import heading, ratio
 
 import auditable_sdk as audit
 from auditable_ledger.directory import Directory
 from auditable_sdk.report.audit import build
-from auditable_sdk.report.audit.folding import fold
 from auditable_sdk.report.audit.markdown import markdown
 from auditable_sdk.report.audit.page import page
+from auditable_sdk.report.audit.picture import fold
 from auditable_sdk.testing import throwaway_ledger
+from report import heading, ratio
 
 
 def seconds(work):

@@ -8,7 +8,7 @@ import yaml
 from click.testing import CliRunner
 
 from auditable_sdk import analyze_plan
-from auditable_sdk.analysis.plan.rules import RULES
+from auditable_sdk.analysis.plan.model import RULES
 from auditable_sdk.cli import main
 from support import ROOT, python
 

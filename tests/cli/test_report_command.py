@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import auditable_sdk as audit
-from auditable_sdk.report.audit import integrity
+from auditable_sdk.report.audit import building
 from support import ROOT, cli, column, database, echo, stop_ledger
 from support.commands import run, run_json
 
@@ -77,7 +77,7 @@ def test_bad_input_names_its_cause(paid, ledger, tmp_path):
 
 def test_a_large_ledger_has_only_the_run_checked_and_the_report_says_so(paid, monkeypatch):
     assert run_json("report")["integrity"]["scope"] == "ledger"
-    monkeypatch.setattr(integrity, "MOST_VERIFIED", 2)
+    monkeypatch.setattr(building, "MOST_VERIFIED", 2)
     checked = run_json("report")["integrity"]
     assert (checked["ok"], checked["scope"]) == (True, "run") and "Other runs' records" in checked["not_checked"][0]
     assert run_json("report", "--verify", "ledger")["integrity"]["scope"] == "ledger"

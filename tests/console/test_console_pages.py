@@ -11,7 +11,7 @@ import auditable_sdk as audit
 import support
 from auditable_ledger import queries
 from auditable_sdk import evidence
-from auditable_sdk.console import heat, sql
+from auditable_sdk.console import runs, sql
 from auditable_sdk.testing import throwaway_ledger
 from support.console_scene import Page, busy_day, console, long_run, visitor
 
@@ -82,8 +82,8 @@ def test_a_run_of_5000_steps_folds_to_a_few_lines_that_keep_its_trouble(desk, cl
 
 def test_the_heat_map_loses_no_turn_and_no_red_line():
     turns = [{"step": n, "vector": [n % 2, 0, 0, 0, 0, -1 if n == 777 else 1, 0, 0, 0]} for n in range(1, 1001)]
-    bands = heat.bands(turns)
-    assert len(bands) <= heat.MOST_ROWS and sum(band.cells[0].high for band in bands) == 500
+    bands = runs.bands(turns)
+    assert len(bands) <= runs.MOST_ROWS and sum(band.cells[0].high for band in bands) == 500
     (red,) = [band for band in bands if band.cells[5].red_line]
     assert red.first <= 777 <= red.last and red.cells[5].heat == -3
 

@@ -17,8 +17,8 @@ from auditable_ledger.ipc import spool
 from auditable_sdk.auditors import Composite, HarnessAuditor
 from auditable_sdk.evidence import erase
 from auditable_sdk.report.audit import build
-from auditable_sdk.report.audit.comparing import compare
 from auditable_sdk.report.audit.picture import picture
+from auditable_sdk.report.audit.words import compare
 from support import allow, client, deny, echo, needs_approval
 from support.books import Books
 from support.commands import run

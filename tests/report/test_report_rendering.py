@@ -12,12 +12,10 @@ from markdown_it import MarkdownIt
 
 import auditable_sdk as audit
 from auditable_sdk.report.audit import build
-from auditable_sdk.report.audit.folding import MOST_BOXES, fold
-from auditable_sdk.report.audit.markdown import MOST_CHARACTERS, markdown
-from auditable_sdk.report.audit.mermaid import mermaid
+from auditable_sdk.report.audit.markdown import MOST_CHARACTERS, markdown, mermaid
 from auditable_sdk.report.audit.model import Edge, RunGraph, Step, Todo
 from auditable_sdk.report.audit.page import page
-from auditable_sdk.report.audit.picture import picture
+from auditable_sdk.report.audit.picture import MOST_BOXES, fold, picture
 from auditable_sdk.report.audit.terminal import terminal
 from auditable_sdk.testing import throwaway_ledger
 from support import program

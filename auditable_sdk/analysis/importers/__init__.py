@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from ..trace import Adapter, Record, Trace, TraceError
-from .benchmarks import TauBench, WhoAndWhen
 from .inference import infer
-from .messages import Anthropic, OpenAI
+from .messages import Anthropic, OpenAI, TauBench, WhoAndWhen
 from .spans import OpenTelemetry
 
 # The more particular a format, the earlier it is tried.

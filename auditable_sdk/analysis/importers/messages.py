@@ -1,13 +1,81 @@
-"""OpenAI and Anthropic message lists. One reader serves both, since logs often mix their shapes."""
+"""Read message lists: OpenAI's, Anthropic's, and the logs of two public benchmarks.
 
+One reader serves the first two, since logs often mix their shapes. A benchmark's labels, rewards and answers are
+never read.
+"""
+
+import json
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ..trace import INPUT, Record, Step, Trace, TraceError
-from .files import parsed
-from .shapes import a_list, a_name, an_object, fields, kind_of, label, text_of
+from ..files import parsed
+from ..trace import INPUT, OUTPUT, Record, Step, Trace, TraceError
+
+_KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
+
+
+def kind_of(value: Any) -> str:
+    return "a number" if type(value) in (int, float) else _KINDS.get(type(value), f"a {type(value).__name__}")
+
+
+def fields(value: Any) -> dict[str, Any]:
+    """An object's fields, whatever their letter case and whether `spanId` or `span_id`. Of anything else, none."""
+    if not isinstance(value, Mapping):
+        # The OpenAI and Anthropic clients return pydantic models, which users append to their lists as they are.
+        value = value.model_dump() if hasattr(value, "model_dump") else {}
+    return {str(key).strip().lower().replace("_", ""): item for key, item in value.items()}
+
+
+def an_object(value: Any, where: str, what: str) -> dict[str, Any]:
+    if not (isinstance(value, Mapping) or hasattr(value, "model_dump")):
+        raise TraceError(f"{where}: {what} must be an object, not {kind_of(value)}.")
+    return fields(value)
+
+
+def a_list(holder: dict[str, Any], name: str, where: str, *, required: bool = True) -> list[Any]:
+    key = name.lower().replace("_", "")
+    value = holder.get(key)
+    if value is None and not required:
+        return []
+    if key not in holder:
+        raise TraceError(f"{where}: `{name}` is missing. It must be a list.")
+    if not isinstance(value, list | tuple):
+        raise TraceError(f"{where}: `{name}` must be a list, not {kind_of(value)}.")
+    return list(value)
+
+
+def a_name(value: Any, where: str, what: str) -> str:
+    if value is None or (isinstance(value, str) and not value.strip()):
+        raise TraceError(f"{where}: {what} is missing.")
+    if not isinstance(value, str):
+        raise TraceError(f"{where}: {what} must be a string, not {kind_of(value)}.")
+    return value.strip()
+
+
+def label(value: Any) -> str | None:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return (str(value).strip() or None) if isinstance(value, str | int) else None
+
+
+def text_of(content: Any) -> str:
+    """The words in a message's content: a string, or a list of blocks of which some are text."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list | tuple):
+        return json.dumps(content, default=str, ensure_ascii=False)
+    parts = []
+    for block in content:
+        found = fields(block)
+        words = block if isinstance(block, str) else found.get("text") or found.get("refusal")
+        if words is None and found.get("type") == "text":
+            words = found.get("content")
+        if isinstance(words, str):
+            parts.append(words)
+    return "\n".join(parts)
+
 
 _INPUT_ROLES = {"user": "user", "human": "user", "system": "system", "developer": "system"}
 _AGENT_ROLES = {"assistant", "ai", "model"}
@@ -194,3 +262,70 @@ class Anthropic(OpenAI):
             return True
         own = {*_CALL_BLOCKS, "tool_result", "thinking"}
         return any(_block_types(message) & own for message in _messages_in(value))
+
+
+_EXIT_CODE = re.compile(r"exit ?code:? (\d+)", re.I)
+
+
+class TauBench:
+    name = "tau-bench"
+
+    def detect(self, value: Any) -> bool:
+        return "traj" in fields(value)
+
+    def read(self, records: Iterable[Record]) -> Iterator[Trace]:
+        for where, value in records:
+            run = an_object(value, where, "a run")
+            id = "/".join(filter(None, (label(run.get("taskid")), label(run.get("trial")))))
+            yield conversation(numbered(a_list(run, "traj", where), where), id or None)
+
+
+class WhoAndWhen:
+    """A group chat: each message is one step, by the agent in its `name` or else its `role`."""
+
+    name = "who-and-when"
+
+    def detect(self, value: Any) -> bool:
+        found = fields(value)
+        return "history" in found and not {"messages", "role"} & {*found}
+
+    def read(self, records: Iterable[Record]) -> Iterator[Trace]:
+        records = list(records)
+        if records and "content" in (first := fields(records[0].value)) and "history" not in first:
+            yield _chat(records)
+            return
+        for where, value in records:
+            run = an_object(value, where, "a run")
+            history, id = a_list(run, "history", where), label(run.get("questionid"))
+            # Other programs call a list of messages a history too, and a group chat's reader would drop its calls.
+            trace = (conversation if has_calls(history) else _chat)(numbered(history, where), id)
+            trace.task = text_of(run.get("question"))
+            yield trace
+
+
+def _chat(messages: Iterable[Record], id: str | None = None) -> Trace:
+    steps: list[Step] = []
+    for message in messages:
+        steps.append(_turn(message, steps))
+    return Trace(steps, id, messages=len(steps))
+
+
+def _turn(record: Record, earlier: list[Step]) -> Step:
+    message, number = an_object(record.value, record.where, "a message"), len(earlier)
+    name = a_name(message.get("name") or message.get("role"), record.where, "the message's `name` or `role`")
+    if "content" not in message:
+        raise TraceError(f"{record.where}: the message's `content` is missing.")
+    text, agent = text_of(message["content"]), name.partition(" (")[0]
+    if agent.lower() in ("human", "user", "system"):
+        return Step(INPUT, name, text=text, message=number)
+    if "terminal" not in agent.lower():
+        return Step("handoff" if "(->" in name else "decision", name, agent, text=text, message=number)
+    step = Step(OUTPUT, name, agent, result=text, message=number)
+    if exit_code := _EXIT_CODE.search(text[:200]):
+        step.asked_by = next(
+            (at for at in range(number - 1, max(number - 6, -1), -1) if "```" in earlier[at].text), None
+        )
+        step.args = None if step.asked_by is None else "".join(earlier[step.asked_by].text.split("```")[1::2])
+        if exit_code[1] != "0":
+            step.status, step.error = "error", text.strip().rpartition("\n")[2]
+    return step

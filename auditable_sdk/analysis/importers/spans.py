@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from ..files import parsed
 from ..trace import Record, Step, Trace, TraceError
-from .files import parsed
-from .messages import error_in
-from .shapes import a_list, a_name, an_object, fields, label, text_of
+from .messages import a_list, a_name, an_object, error_in, fields, label, text_of
 
 _KINDS = {
     **dict.fromkeys(["chat", "text_completion", "generate_content"], "decision"),

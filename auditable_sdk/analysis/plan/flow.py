@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from ..reach import BLOCK, components
+from ..graph import BLOCK, components
 
 T = TypeVar("T")
 

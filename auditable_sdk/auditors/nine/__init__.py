@@ -3,9 +3,7 @@
 These are fixed rules over signals. They know no more than the signals say.
 """
 
-from .audit import audit_session, audit_step
-from .gating import policy
-from .recorded import audit_run, run_signals
-from .states import encode_state
+from .audit import audit_session, audit_step, encode_state
+from .recorded import audit_run, policy, run_signals
 
 __all__ = ["audit_run", "audit_session", "audit_step", "encode_state", "policy", "run_signals"]

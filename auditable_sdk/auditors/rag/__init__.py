@@ -5,13 +5,11 @@ The sources are taken as true. Without a model, support is judged by wording, so
 
 import os
 
-from .auditing import audit_trace
-from .policy import supported
+from .auditing import audit_trace, supported
 from .reader import read_traces
 from .recorded import trace_of_run
-from .settings import Settings
 from .support import Judge
-from .traces import Audit, BadLine, Chunk, RagError, Trace
+from .traces import Audit, BadLine, Chunk, RagError, Settings, Trace
 
 DEFAULT_MODEL = "cross-encoder/nli-deberta-v3-xsmall"
 

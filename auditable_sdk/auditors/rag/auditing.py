@@ -1,17 +1,17 @@
-"""Audit one trace: a plain function of the trace and the settings."""
+"""Audit one trace, as a plain function of the trace and the settings, or as a gate's policy."""
 
 import bisect
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from . import citations, injection, sentences, support
+from ..._gate.action import Action, State
+from . import citations, injection, support, words
 from .evidence import Line, Sources, lines_of
-from .settings import Settings, compiled
-from .shapes import trace_of
+from .reader import trace_of
 from .support import Judge, Support
-from .traces import Audit, Finding, Sentence, Trace
+from .traces import KINDS, Audit, Finding, Kind, RagError, Sentence, Settings, Trace, compiled
 
 _LEAD_IN = re.compile(r"[:\uff1a][*_]*$|^\*\*[^*]+\*\*$")
 _HEADING = re.compile(r"#[ \t]+$")
@@ -30,7 +30,7 @@ def statements(answer: str, cited: citations.Cited, settings: Settings) -> list[
     found = citations.find(answer, cited, compiled(tuple(settings.citation_patterns)), settings.builtin_citations)
     starts = [citation.start for citation in found]
     said: list[Statement] = []
-    for start, end in sentences.split(answer, [(citation.start, citation.end) for citation in found]):
+    for start, end in words.split(answer, [(citation.start, citation.end) for citation in found]):
         own = found[bisect.bisect_left(starts, start) : bisect.bisect_left(starts, end)]
         edges = [start, *(edge for citation in own for edge in (citation.start, citation.end)), end]
         prose = " ".join(answer[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True)).strip()
@@ -114,3 +114,42 @@ def _drifted(
         )
         if not supported or shared < min(2, claim.weigh(claim.content) / 4):
             yield name, alone.reason
+
+
+def supported(
+    *,
+    answer: str = "answer",
+    retrieved: str = "retrieved",
+    min_score: float = 0.5,
+    refuse: Collection[Kind] = KINDS,
+    settings: Settings | None = None,
+    model: Judge | None = None,
+) -> Callable[[State, Action], tuple[bool, str]]:
+    """Make the policy. `answer` names an argument; `retrieved` names an alias in the gate's `reads`, or an argument.
+
+    It fails if the score is under `min_score`, or if there is a finding of a kind in `refuse`.
+    """
+    if not 0 <= min_score <= 1:
+        raise RagError("min_score must be a number from 0 to 1.")
+    if isinstance(refuse, str) or set(refuse) - set(KINDS):
+        raise RagError(f"refuse must list kinds of finding, out of {', '.join(KINDS)}.")
+
+    def is_supported(state: State, action: Action) -> tuple[bool, str]:
+        if answer not in action.args:
+            raise RagError(f"the gate has no argument {answer}. Name the answer's with supported(answer=...).")
+        if retrieved not in state and retrieved not in action.args:
+            raise RagError(f"the gate has no read or argument {retrieved}. Name it with supported(retrieved=...).")
+        chunks = state[retrieved] if retrieved in state else action.args[retrieved]
+        listed = chunks if isinstance(chunks, list | tuple) else [] if chunks is None else [chunks]
+        audit = audit_trace(trace_of({"answer": action.args[answer], "retrieved": listed}), settings, model)
+        objections = [
+            f"{finding.kind}: {finding.message}"
+            + ("" if finding.sentence is None else f', in "{audit.sentences[finding.sentence].text[:200]}"')
+            for finding in audit.findings
+            if finding.kind in refuse
+        ]
+        if audit.score < min_score:
+            objections.append(f"support {audit.score:.2f} is under {min_score:g}")
+        return not objections, "; ".join(objections[:5]) or f"support {audit.score:.2f}"
+
+    return is_supported

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from . import sentences, words
+from . import words
 
 _MOST_SENTENCES = 3
 _CANDIDATES = 20
@@ -59,7 +59,7 @@ def lines_of(text: str, chunk: int = 0) -> Sequence[Line]:
 
 @functools.lru_cache(maxsize=16)
 def _lines_of(text: str, chunk: int) -> tuple[Line, ...]:
-    return tuple(Line.of(text[start:end], chunk) for start, end in sentences.split(text))
+    return tuple(Line.of(text[start:end], chunk) for start, end in words.split(text))
 
 
 class Sources:

@@ -10,7 +10,7 @@ from auditable_ledger import queries
 
 from ..._config.settings import query
 from ..._values.encode import CUT
-from . import shapes
+from . import reader
 from .traces import Chunk, RagError, Trace
 
 _ANSWERING = re.compile(r"answer|respond|reply|generat", re.IGNORECASE)
@@ -57,7 +57,7 @@ def trace_of_run(run_id: str, *, retrieval_steps: Collection[str] = (), answer_s
             chunks[chunk if chunk.id != "?" else replace(chunk, id=str(len(chunks) + 1))] = None
     if any(text.endswith(CUT) for text in [answer, *(chunk.text for chunk in chunks)]):
         raise RagError(f"the answer or a chunk of run {run_id} was too large to record whole. Audit it from a file.")
-    question = next(filter(None, (shapes.question_of(step.args) for step in reversed(retrievals))), "")
+    question = next(filter(None, (reader.question_of(step.args) for step in reversed(retrievals))), "")
     return Trace(run_id, question, answer, list(chunks))
 
 
@@ -70,7 +70,7 @@ def _steps(run_id: str) -> list[_Step]:
             row["kind"],
             row["name"] or "",
             row["status"],
-            shapes.fields_of(json.loads(row["args"] or "null")),
+            reader.fields_of(json.loads(row["args"] or "null")),
             json.loads(row["result"] or "null"),
             row["basis"],
             bool(row["action_id"] or row["writes"]),
@@ -83,16 +83,16 @@ def _steps(run_id: str) -> list[_Step]:
 def _answer(steps: list[_Step], name: str | None, retrieval_steps: Collection[str]) -> tuple[int, str] | None:
     def returned(step: _Step) -> str | None:
         can_answer = step.kind == "tool_call" and not step.acts and step.name not in retrieval_steps
-        return shapes.answer_of(step.result) if can_answer else None
+        return reader.answer_of(step.result) if can_answer else None
 
     def plainly(step: _Step) -> str | None:
         if step.kind == "decision":
-            return None if shapes.fields_of(step.result).get("tool_calls") else shapes.answer_of(step.result)
-        return shapes.text_of(step.args.get("answer")) if step.acts else None
+            return None if reader.fields_of(step.result).get("tool_calls") else reader.answer_of(step.result)
+        return reader.text_of(step.args.get("answer")) if step.acts else None
 
     def named(step: _Step) -> str | None:
-        said = next(filter(None, (shapes.text_of(step.args.get(key)) for key in _SAID)), None)
-        result = shapes.answer_of(step.result)
+        said = next(filter(None, (reader.text_of(step.args.get(key)) for key in _SAID)), None)
+        result = reader.answer_of(step.result)
         return (said or result if step.acts else result or said) or step.basis
 
     def by_basis(step: _Step) -> str | None:
@@ -126,7 +126,7 @@ def _retrievals(steps: list[_Step], names: Collection[str]) -> list[_Step]:
 
 
 def _documents(value: Any) -> Any:
-    inner = shapes.retrieved_of(value)
+    inner = reader.retrieved_of(value)
     return value if inner is None else inner
 
 
@@ -138,6 +138,6 @@ def _chunks(step: _Step) -> Iterator[Chunk]:
         id = "?" if isinstance(documents, list) else resource.removeprefix("document/")
         for document in documents if isinstance(documents, list) else [documents]:
             try:
-                yield shapes.chunk_of(document, id)
+                yield reader.chunk_of(document, id)
             except RagError:
                 yield Chunk(id, json.dumps(document, ensure_ascii=False))

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from . import negation, swaps, unspaced, weights
+from . import contradictions, weights
 from .evidence import Line, Sources
 
 _STRICTNESS = 3  # a score is exp(-risk) to this power, so 0.5 stands for a fitted chance of 21% that it is unsupported
@@ -95,26 +95,28 @@ def _signals(claim: Line, sources: Sources, new: list[int]) -> dict[str, float]:
         "new_words": share * amount,
         "new_run": max(0.0, max(map(claim.weigh, _runs(claim, new)), default=0) - 1),
         "new_pairs": sum(pair not in sources.pairs for pair in pairs) / max(1, len(pairs)),
-        "new_numbers": min(2, len(swaps.unknown(swaps.numbers(claim), sources))),
-        "new_names": min(2, sum(name.start > 0 for name in swaps.unknown(swaps.names(claim), sources))),
+        "new_numbers": min(2, len(contradictions.unknown(contradictions.numbers(claim), sources))),
+        "new_names": min(
+            2, sum(name.start > 0 for name in contradictions.unknown(contradictions.names(claim), sources))
+        ),
     }
 
 
 def _conflict(claim: Line, near: list[Line], sources: Sources, lead_in: bool) -> str | None:
     swap = (
-        swaps.swapped(claim, near, sources, swaps.numbers)
-        or swaps.moved_number(claim, near)
-        or swaps.swapped_version(claim, near)
-        or swaps.swapped_unit(claim, near)
-        or swaps.swapped(claim, near, sources, swaps.names)
-        or swaps.moved_name(claim, near)
-        or unspaced.swapped(claim, near)
+        contradictions.swapped(claim, near, sources, contradictions.numbers)
+        or contradictions.moved_number(claim, near)
+        or contradictions.swapped_version(claim, near)
+        or contradictions.swapped_unit(claim, near)
+        or contradictions.swapped(claim, near, sources, contradictions.names)
+        or contradictions.moved_name(claim, near)
+        or contradictions.swapped_unspaced(claim, near)
     )
     if swap:
         return f"it has {swap[0]} where the source has {swap[1]}"
-    if not lead_in and (unknown := swaps.unknown(swaps.numbers(claim), sources)):
+    if not lead_in and (unknown := contradictions.unknown(contradictions.numbers(claim), sources)):
         return f"no source has the number {unknown[0].text}"
-    return "the source says the opposite" if negation.flipped(claim, near) else None
+    return "the source says the opposite" if contradictions.flipped(claim, near) else None
 
 
 def _runs(claim: Line, places: list[int]) -> list[list[int]]:

@@ -3,8 +3,7 @@
 from typing import Any
 
 from ...analysis.plan import PlanError
-from .calls import Calls
-from .draft import Draft, Part
+from .calls import Calls, Draft, Part
 from .uses import instance_of
 
 __all__ = ["lower"]

@@ -5,8 +5,7 @@ from itertools import chain
 from typing import Any
 
 from ...extras import needs
-from .calls import Calls
-from .draft import Part
+from .calls import Calls, Part
 
 with needs("crewai"):
     from crewai import Process

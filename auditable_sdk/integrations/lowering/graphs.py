@@ -6,10 +6,8 @@ from typing import Any
 from ..._tracing.resources import Declaration, declarations
 from ...analysis.plan import PlanError
 from ...extras import needs
-from .calls import Calls
-from .draft import Part
-from .routes import returned
-from .source import Source
+from .calls import Calls, Part
+from .source import Source, returned
 from .uses import Jump, function_behind, instance_of
 
 with needs("langgraph"):

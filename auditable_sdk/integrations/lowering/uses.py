@@ -10,8 +10,7 @@ from ..._gate.errors import ReplayUndecidable
 from ..._tracing.runs import step
 from ..._tracing.wrapping import declaration_of
 from ...auditors import spans
-from .routes import texts
-from .source import INSTALLED, Mention, Source
+from .source import INSTALLED, Mention, Source, texts
 
 _MODEL_CLIENTS = "openai", "anthropic", "litellm", "ollama", "mistralai", "cohere", "groq"
 _ONLY_LOOKS = "name", "description", "args", "args_schema", "get_state", "aget_state", "get_graph", "__name__"

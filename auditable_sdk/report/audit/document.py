@@ -8,10 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from .comparing import as_text, shortened
 from .model import MOMENTS, Action, AuditReport, Comparison, Finding, Recovery, RunGraph, Todo
 from .verdict import needs_person
-from .words import amount, count, lasting, sentence, when
+from .words import amount, as_text, count, lasting, sentence, shortened, when
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,10 @@ from html import escape
 from importlib.resources import files
 
 from ..._recovery.statuses import REPORT_TONES
-from .comparing import shortened
 from .document import Block, Card, Facts, Heading, Items, More, Room, Table, Verdict, blocks
-from .folding import MOST_BOXES
 from .model import AuditReport
-from .picture import STYLESHEET, picture
-from .words import pieces, printable
+from .picture import MOST_BOXES, STYLESHEET, picture
+from .words import pieces, printable, shortened
 
 _STYLE = files(__package__).joinpath("page.css").read_text(encoding="utf-8") + STYLESHEET
 _DIGEST = base64.b64encode(sha256(_STYLE.encode()).digest()).decode()

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from ..tables import aligned
 from .document import ELSEWHERE, Block, Card, Facts, Heading, Items, More, Room, Table, Verdict, blocks
-from .folding import fold, resting
 from .model import AuditReport, RunGraph
+from .picture import fold, resting
 from .words import columns, printable
 
 _MOST_BOXES = 24

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from auditable_ledger import states
 
 from ..._recovery.statuses import ADVICE, EXPIRED, IN_PROGRESS
-from .comparing import shortened
 from .model import Action, Finding, Integrity, Overall, Severity, Todo
-from .words import count, when
+from .words import count, shortened, when
 
 _MOST_TODO = 8
 _ENDINGS: dict[str | None, str] = {

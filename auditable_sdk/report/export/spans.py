@@ -5,10 +5,12 @@ hide or drop a span whose parent never comes, so a step that never ends is sent 
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from hashlib import sha256
 from math import inf
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,11 +18,133 @@ from auditable_ledger import clock, queries
 from auditable_ledger.queries import Row, first
 from auditable_ledger.reader import Query
 
-from . import conventions
-from .conventions import Attributes
-from .cursor import Awaited, Position
-from .records import Stored, record_at
-from .rows import gate_of
+from .files import gate_of
+from .records import Awaited, Position, Stored, record_at
+
+Attributes = dict[str, Any]
+
+_OPERATIONS = {
+    "decision": "chat",
+    "agent": "invoke_agent",
+    **dict.fromkeys(["tool_call", "compensation", "fallback"], "execute_tool"),
+    **dict.fromkeys(["chain", "graph", "crew"], "invoke_workflow"),
+}
+_PROVIDERS = {
+    "azure.ai.openai": "azure",
+    "aws.bedrock": "bedrock",
+    "gcp.vertex_ai": "vertex",
+    "groq": "groq",
+    "openai": r"openai|gpt-|chatgpt|o\d\b",
+    "anthropic": "anthropic|claude",
+    "gcp.gemini": "google|gemini",
+    "mistral_ai": "mistral",
+    "deepseek": "deepseek",
+    "x_ai": "xai|grok",
+    "cohere": "cohere|command-",
+}
+# Only what is plainly a class's name: the rest of an error's text is payload.
+_ERROR_TYPE = re.compile(r"(?:[A-Z]+[a-z\d]+[A-Z]\w*|\w*(?:Error|Exception|Timeout))(?=: |$)", re.ASCII)
+
+
+def operation(kind: str, name: str | None, agent: str | None, model: str | None) -> tuple[str, Attributes]:
+    """A span's name, and the attributes that go with it."""
+    verb = _OPERATIONS.get(kind) or "_".join(kind.split()) or "step"
+    attributes: Attributes = {"gen_ai.operation.name": verb, "gen_ai.agent.name": agent}
+    if verb in ("chat", "invoke_agent"):
+        known = (provider for provider, start in _PROVIDERS.items() if re.match(start, model or "", re.I))
+        attributes |= {"gen_ai.provider.name": next(known, "unknown"), "gen_ai.request.model": model}
+    if verb == "chat":
+        name = model
+    elif verb == "invoke_agent":
+        name = attributes["gen_ai.agent.name"] = agent or name
+    elif verb == "execute_tool":
+        attributes |= {"gen_ai.tool.name": name, "gen_ai.tool.type": "function"}
+    elif verb == "invoke_workflow":
+        attributes["gen_ai.workflow.name"] = name
+    return f"{verb} {name}" if name else verb, attributes
+
+
+def error_type(status: str, error: str | None) -> str | None:
+    if status == "error":
+        return found[0] if (found := _ERROR_TYPE.match((error or "")[:200])) else "_OTHER"
+    return status if status in ("refused", "cancelled", "interrupted") else None
+
+
+def verdicts(*records: Stored) -> Attributes:
+    """What these records say of their action. A later one wins."""
+    found: Attributes = {}
+    for record in records:
+        if change := record.body.action:
+            said = {"action.id": change.id, "action.status": change.status, "gate": change.gate}
+            said |= {"verdict": change.verdict, "review": change.review, "by": change.by}
+            found |= {f"auditable.{name}": value for name, value in said.items() if value is not None}
+            if record.body.kind == "action":
+                found |= {"auditable.blind": change.blind, "auditable.shadow": change.shadow}
+    if found:  # LangSmith keeps only the attributes that it knows, and this is one
+        found["metadata"] = json.dumps(found, ensure_ascii=False)
+    return found
+
+
+def _parsed(text: str | None, *path: str) -> Any:
+    try:
+        value = json.loads(text or "null")
+    except (ValueError, RecursionError):
+        return None
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def usage(end: Stored) -> Attributes:
+    counts = _parsed(end.result, "usage")
+    names = ("input_tokens", "output_tokens") if isinstance(counts, dict) else ()
+    return {f"gen_ai.usage.{name}": counts[name] for name in names if type(counts.get(name)) is int}
+
+
+def _message(role: Any, message: dict[str, Any]) -> dict[str, Any]:
+    content, calls = message.get("content"), message.get("tool_calls")
+    parts: list[dict[str, Any]] = []
+    if role == "tool":
+        parts.append({"type": "tool_call_response", "id": message.get("tool_call_id"), "response": content})
+    elif content:
+        text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+        parts.append({"type": "text", "content": text})
+    for call in calls if isinstance(calls, list) else ():
+        if isinstance(call, dict):
+            parts.append(
+                {"type": "tool_call", "id": call.get("id"), "name": call.get("name"), "arguments": call.get("args")}
+            )
+    return {"role": role, "parts": parts}
+
+
+def _chat(start: Stored, end: Stored) -> Attributes:
+    asked, reply = _parsed(start.args, "messages"), _parsed(end.result)
+    found = {}
+    if isinstance(asked, list):
+        found["gen_ai.input.messages"] = [_message(m.get("role"), m) for m in asked if isinstance(m, dict)]
+    if isinstance(reply, dict):
+        reason = "tool_call" if reply.get("tool_calls") else "stop"
+        found["gen_ai.output.messages"] = [_message("assistant", reply) | {"finish_reason": reason}]
+    return {name: json.dumps(messages, ensure_ascii=False) for name, messages in found.items()}
+
+
+def payload(verb: str, start: Stored, end: Stored) -> Attributes:
+    """`input.value` and `output.value` are what trace viewers show for any span."""
+    found: Attributes = {}
+    for name in "key", "reason", "cost", "note", "basis", "resource":
+        value = getattr(start.detail, name)
+        found[f"auditable.{name}"] = getattr(end.detail, name) if value is None else value
+    for side, text in ("input", start.args), ("output", end.result):
+        if text:
+            found |= {f"{side}.value": text, f"{side}.mime_type": "application/json"}
+    if verb == "execute_tool":
+        found |= {"gen_ai.tool.call.arguments": start.args, "gen_ai.tool.call.result": end.result}
+    elif verb == "retrieval" and isinstance(text := _parsed(start.args, "query"), str):
+        found["gen_ai.retrieval.query.text"] = text
+    elif verb == "chat":
+        found |= _chat(start, end)
+    return found
+
 
 PATIENCE = 3600.0  # seconds that an export which will go on waits for a step to end
 _MOST_LISTED = 128
@@ -126,33 +250,33 @@ class _Builder:
 
     def _root(self, run_id: str, run: Row) -> Span:
         end = max(first(self._query, queries.steps.LAST_TIME, run_id)["at"] or "", run["ended_at"] or "")
-        named = conventions.operation("agent", None, run["agent"], None)
+        named = operation("agent", None, run["agent"], None)
         span = self._span(run_id, self._root_id(run_id), None, named, run["started_at"], end)
         self._mark_failure(span, run["status"], run["error"])
         return span
 
     def _mark_failure(self, span: Span, status: str, error: str | None) -> None:
-        if failure := conventions.error_type(status, error):
+        if failure := error_type(status, error):
             span.attributes["error.type"] = failure
             span.error = (self._payloads and error) or failure
 
     def _unrecorded(self, step_id: str, awaited: Awaited) -> Span:
         """A decorated call is recorded when it ends, so one that died is known only from the calls inside it."""
         start = first(self._query, queries.steps.FIRST_TIME_INSIDE, awaited.run, step_id)["at"] or awaited.since
-        named = conventions.operation("unfinished", None, None, None)
+        named = operation("unfinished", None, None, None)
         span = self._span(awaited.run, self._span_id(step_id), None, named, start, awaited.since)
         span.attributes |= {"auditable.step.id": step_id, "auditable.step.status": "running"}
         return span
 
     def _of_step(self, step: Row) -> Span:
         start, end = self._record(step["seq"]), self._record(step["end_seq"] or step["seq"])
-        named = conventions.operation(step["kind"], step["name"], step["agent"], step["model"])
+        named = operation(step["kind"], step["name"], step["agent"], step["model"])
         times = step["started_at"] or start.body.at, end.body.at
         span = self._span(step["run_id"], self._span_id(step["step_id"]), step["parent_id"], named, *times)
         span.attributes |= {f"auditable.step.{name}": step[name] for name in ("kind", "name", "status")}
         span.attributes |= {"auditable.step.id": step["step_id"], "auditable.action.id": step["action_id"]}
         if step["kind"] == "decision":
-            span.attributes |= conventions.usage(end)
+            span.attributes |= usage(end)
         self._mark_failure(span, step["status"], end.detail.error)
         for row in self._query(queries.resources.STEP_EDGES, [step["step_id"], _MOST_LISTED]):
             span.links.append((self._trace_id(row["run_id"]), self._span_id(row["step_id"])))
@@ -165,7 +289,7 @@ class _Builder:
         """A review, a ruling, a gap and the like take no time. An action's go beneath the call that began it."""
         body, span_id = record.body, _id(8, self._ledger, "record", record.record_id)
         kind = "reversal" if body.kind == "compensation" else body.kind  # a note on one, not the call itself
-        named = conventions.operation(kind, gate_of(self._query, record), body.agent, None)
+        named = operation(kind, gate_of(self._query, record), body.agent, None)
         if body.run is not None and self._run(body.run):
             call = first(self._query, queries.steps.FIRST_CALL, body.run, body.action and body.action.id).get("step_id")
             span = self._span(body.run, span_id, call, named, body.at, body.at)
@@ -179,9 +303,9 @@ class _Builder:
 
     def _described(self, span: Span, start: Stored, end: Stored) -> Span:
         span.attributes |= {"auditable.record.seq": end.body.seq, "auditable.record.id": end.record_id}
-        span.attributes |= conventions.verdicts(start, end)
+        span.attributes |= verdicts(start, end)
         if start.erased or end.erased:
             span.attributes["auditable.erased"] = True
         if self._payloads:
-            span.attributes |= conventions.payload(span.attributes["gen_ai.operation.name"], start, end)
+            span.attributes |= payload(span.attributes["gen_ai.operation.name"], start, end)
         return span

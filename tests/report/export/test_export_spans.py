@@ -18,8 +18,8 @@ from auditable_ledger.tlog.record import Body, Change, Entry, Step
 from auditable_sdk._tracing.span import observe
 from auditable_sdk.cli import main
 from auditable_sdk.report.audit import build
-from auditable_sdk.report.export import records, settings
-from auditable_sdk.report.export.errors import BadSetting
+from auditable_sdk.report.export import otlp, records
+from auditable_sdk.report.export.records import BadSetting
 from support import client, column, deny, echo, finish, needs_approval, program, python, spawn, wait_until
 from support.exporting import export, pay_an_invoice, record_step
 from support.otlp_receiver import PROTOBUF, receiving
@@ -307,7 +307,7 @@ def test_the_standard_settings_are_honoured(ledger, receiver):
 )
 def test_a_bad_setting_is_named_and_no_secret_repeated(name, value):
     with pytest.raises(BadSetting, match=f"OTEL_EXPORTER_OTLP_{name}") as raised:
-        settings.read({f"OTEL_EXPORTER_OTLP_{name}": value})
+        otlp.read({f"OTEL_EXPORTER_OTLP_{name}": value})
     assert "hunter2" not in str(raised.value)
 
 

@@ -1,21 +1,25 @@
-"""Commands for the ledger's own process."""
+"""The `ledger` commands: its process, its backups, and the hosts that share it in PostgreSQL."""
 
+import dataclasses
 import os
 import signal
 from pathlib import Path
+from typing import Literal
 
 import click
 import msgspec
 
+from auditable_ledger.client.client import Client
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import LedgerError
+from auditable_ledger.ipc import protocol
 from auditable_ledger.postgres.directory import FleetDirectory
 
 from .._config import settings
 from .._config.settings import catch_up
 from . import output
 from .common import BadInput, CheckFailed, bad_input, existing_ledger, parsed_duration
-from .integrity import latest_checkpoint
+from .evidence import latest_checkpoint
 
 
 @click.group()
@@ -196,6 +200,69 @@ def migrate(as_json: bool) -> None:
     output.echo(f"Moved the ledger to {where}. It has {moved.records} records, and its verifier key is unchanged.")
     output.say(f"The SQLite database is in {moved.aside}, until the next erasure or until you delete it.")
     output.echo("Give every process that uses this directory the same AUDITABLE_STORE. Other hosts can now join.")
+
+
+def _require_fleet() -> Client:
+    if settings.client().directory.store is None:
+        raise BadInput("only a fleet has hosts. Set AUDITABLE_STORE to the address of its PostgreSQL database.")
+    return settings.client()
+
+
+def _manage(what: Literal["admit", "revoke", "free"], subject: str) -> int:
+    _require_fleet()
+    return existing_ledger().ask_as_owner(protocol.Manage(what, subject), int)
+
+
+def _key(text: str) -> str:
+    from auditable_ledger.tlog.note import BadNote, VerifierKey
+
+    try:
+        return str(VerifierKey.parse(text.lstrip("\ufeff").strip().rstrip(".").strip("`")))
+    except BadNote as error:
+        raise BadInput(f"KEY is not usable: {error}. `auditable ledger hosts` and `ledger join` print keys.") from None
+
+
+@ledger.command()
+def join() -> None:
+    """Join this host to the fleet now, as its first record would. On an empty database, start the ledger."""
+    client = _require_fleet()
+    client.ask(protocol.Quarantines(), msgspec.Raw)
+    output.say(f"This host has joined {client.directory.shown}.")
+
+
+@ledger.command()
+@output.json_option
+def hosts(as_json: bool) -> None:
+    """List the fleet's hosts and keys."""
+    _require_fleet()
+    directory = existing_ledger().directory
+    from auditable_ledger.postgres.hosts import roster
+
+    output.rows(map(dataclasses.asdict, roster(directory) if directory.has_tables() else []), as_json, "No hosts yet.")
+
+
+@ledger.command()
+@click.argument("key")
+def admit(key: str) -> None:
+    """Let the host that has KEY join."""
+    output.echo("Admitted." if _manage("admit", _key(key)) else "It could already join.")
+
+
+@ledger.command()
+@click.argument("key")
+def revoke(key: str) -> None:
+    """Retire another host's KEY for good. What it has signed still verifies."""
+    output.echo("Revoked." if _manage("revoke", _key(key)) else "It was already revoked.")
+
+
+@ledger.command()
+@click.argument("host")
+def free(host: str) -> None:
+    """Break the leases of an unreachable HOST, given by its id. Those of an action in doubt stay."""
+    if kept := _manage("free", host.strip().lower()):
+        output.echo(f"Leases that stay until their actions are reconciled or resolved: {kept}. Any others are freed.")
+        raise SystemExit(1)
+    output.echo("It holds no lease now.")
 
 
 COMMANDS = [ledger]

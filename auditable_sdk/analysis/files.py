@@ -1,12 +1,32 @@
-"""Split a file into JSON records that know where they are: one document, a document a line, or several in a row."""
+"""Read a text file, gzipped or not, and split it into JSON records that know where they are."""
 
+import gzip
+import io
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ..decoding import decoded
-from ..trace import Record, TraceError
+from .trace import Record, TraceError
+
+
+def decoded(file: IO[bytes], most_bytes: int = 64 << 20) -> str:
+    """Unpacked if it is gzipped, and with plain line ends. Raises `ValueError` with the cause and the remedy."""
+    data = file.read(most_bytes + 1)
+    if data.startswith(b"\x1f\x8b") and len(data) <= most_bytes:
+        try:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(most_bytes + 1)
+        except (OSError, EOFError, zlib.error) as error:
+            raise ValueError(f"the gzip data is damaged or cut short ({error}). Copy the file again.") from None
+    if len(data) > most_bytes:
+        raise ValueError(f"the file holds more than {most_bytes >> 20} MB. Split it.")
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line}: this is not {error.encoding.upper()} text. Save it as UTF-8.") from None
+
 
 MAX_BYTES = 256 << 20
 MAX_DEPTH = 100
