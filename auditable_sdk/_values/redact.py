@@ -214,7 +214,7 @@ class Redactor:
             rf"""((?ai:{endings}){rest})(\\?["']?[ \t]{{0,32}}+(?:=>|[:=])[ \t]{{0,32}}+)(?=[^\s=])"""
         )
         lasts = [next((word for word in reversed(words) if not word.isdigit()), "") for words in (*names, ["value"])]
-        reversed_rest = rb"[ \\0-]*+(?:|v-?|dlo-?|wen-?|(?=[a-z0-]{8})[a-z0-]{1,42}?)"
+        reversed_rest = rb"[ \\0-]*+(?:|v[0-]*+|dlo[0-]*+|wen[0-]*+|(?=[a-z0-]{8})[a-z0-]{1,42}?)"
         self._assignment_sign = re.compile(b":%b(?:%b)" % (reversed_rest, _any_of(lasts)))
         # Dictionary keys known to be neither the name of a secret nor a secret themselves.
         self.plain_keys: set[str] = set()

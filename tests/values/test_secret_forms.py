@@ -43,7 +43,16 @@ COMMANDS = [
 ]
 NAMES = [
     *("API_KEY_PROD", "DB_PASSWORD_2", "SECRET_KEY_BASE", "GITHUB_TOKEN_CI", "DB_PASS_OLD", "SecretString"),
-    *("pwd2", "pw_new", "apiKeyV2", "private_key_b64", "DB_PASSWORD_REPLICA", "api_key_billing", "password_hash"),
+    *(
+        "pwd2",
+        "pw_new",
+        "cvv2old",
+        "apiKeyV2",
+        "private_key_b64",
+        "DB_PASSWORD_REPLICA",
+        "api_key_billing",
+        "password_hash",
+    ),
     *("STRIPE_KEY", "ACME_KEY", "ACME_KEY_PROD", "openai_key", "Ocp-Apim-Subscription-Key", "AccountKey", "creds"),
 ]
 SECRETS = [
