@@ -1,8 +1,5 @@
 """The one typed graph of a plan, a run in progress or a finished run, and how far each of its vertices reaches.
 
-Integers serve as bitsets. They cover one block of vertices at a time, so memory
-is at most a kilobyte a vertex whatever the graph's shape. Loops are allowed.
-
 An edge reads as a sentence: `source emits target`, `source handoff_to target`, `source depends_on target`.
 The first two say what ran when. Only the third says what rested on what, and its grade says how that is known.
 """
@@ -59,6 +56,7 @@ def loops(successors: Successors) -> list[list[int]]:
     return sorted(sorted(g) for g in components(successors) if len(g) > 1 or g[0] in successors[g[0]])
 
 
+# Integers serve as bitsets. They cover one block of vertices at a time, so memory is at most a kilobyte a vertex.
 def reach_counts(successors: Successors, counted: Sequence[bool] | None = None) -> list[int]:
     """A vertex never counts itself, even in a loop. One that is not `counted` only passes a path on."""
     counted = [True] * len(successors) if counted is None else counted

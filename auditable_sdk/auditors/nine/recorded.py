@@ -1,9 +1,7 @@
 """Derive signals from a recorded run, and judge it: afterwards, or as a gate's policy.
 
 A turn is a decision and the calls that followed it. What the ledger does not know is null, which leaves its
-dimension neutral.
-
-Only what was recorded by `until` counts, so the same moment gives the same turns on any later day.
+dimension neutral. Only what was recorded by the moment of judging counts, so a replay gives the same turns.
 """
 
 import json

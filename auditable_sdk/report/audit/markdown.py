@@ -1,9 +1,9 @@
 """The report as Markdown that fits in a pull request, with its graph as a Mermaid flowchart. No I/O.
 
-Recorded text stands only inside quoted labels, where all but letters, digits and a few marks become entity codes.
+In the chart, recorded text stands only in quoted labels, with all but letters, digits and a few marks as entity codes.
 
-A word that could be markup goes in a code span. A backslash would not do: a forge still makes links, mentions and
-emoji of escaped text.
+Elsewhere, a word that could be markup goes in a code span. A backslash would not do: a forge still makes links,
+mentions and emoji of escaped text.
 """
 
 import re

@@ -2,8 +2,9 @@
 
 What matters most keeps a box of its own, and each stretch between becomes one box that says what it holds.
 
-It has no style attribute, script or id, so a page may hold several under a strict content policy. `STYLESHEET`
-styles it, light and dark. Every mark is a word or a pattern as well as a colour.
+The picture has what ran when on the left, and what rested on what on the right. It has no style attribute, script or
+id, so a page may hold several under a strict content policy. `STYLESHEET` styles it, light and dark. Every mark is a
+word or a pattern as well as a colour.
 """
 
 import re

@@ -12,13 +12,13 @@ from auditable_ledger import clock
 from auditable_ledger.audit import verify
 from auditable_ledger.directory import Directory
 from auditable_ledger.errors import VerificationError
+from auditable_ledger.queries.runs import LISTING
 from auditable_ledger.tlog.note import BadNote, VerifierKey
 
 from ...._config import settings
 from ...._tracing.resources import storable
 from ....analysis.blame import blame
 from ....analysis.run import analyze_run
-from ....analysis.run_queries import LISTING
 from ....auditors.nine import audit_run
 from ... import confined
 from . import tools
