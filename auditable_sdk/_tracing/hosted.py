@@ -95,10 +95,6 @@ class Hosted(Span):
     def taken_over(self) -> bool:
         return self._seat == []
 
-    @property
-    def has_calls_inside(self) -> bool:
-        return self.taken_over or self._frame is not None
-
     def _frame_at(self, step: str | None, seat: list[tuple[str, str]] | None = None) -> Frame:
         outer = self.outer
         gates = (*outer.gates, self.gates) if self.kind == "tool_call" else outer.gates

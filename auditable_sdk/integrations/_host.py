@@ -12,6 +12,7 @@ One whose hooks begin and end a step apart opens a `Hosted` step itself, and use
 `Reply` and `Conversation`. No host sorts a gate's exceptions, or asks the ledger how a call ended.
 """
 
+import asyncio
 import contextlib
 import functools
 import inspect
@@ -280,6 +281,15 @@ class Host:
 
 def is_same_function(function: Callable[..., Any], target: Target) -> bool:
     return bool(inspect.unwrap(function) == inspect.unwrap(target.function))
+
+
+def when_task_ends(abandon: Callable[[Any], None]) -> Callable[[], object]:
+    """For a step whose hooks are not told of a cancellation. Returns what to call once it has ended by itself."""
+    with contextlib.suppress(RuntimeError):  # there is no event loop
+        if task := asyncio.current_task():
+            task.add_done_callback(abandon)
+            return functools.partial(task.remove_done_callback, abandon)
+    return lambda: None
 
 
 @contextlib.contextmanager

@@ -3,8 +3,6 @@
 A crew's mark is in its fingerprint metadata, which CrewAI carries into its copies and its checkpoints.
 """
 
-import asyncio
-import contextlib
 import json
 import weakref
 from collections.abc import Mapping
@@ -17,6 +15,7 @@ from ..._context import HostCall
 from ..._tracing.hosted import Hosted, locate
 from ..._tracing.resources import Declaration, Declare, declarations
 from ..._tracing.span import NOTHING
+from .._host import when_task_ends
 from .places import Beside, Place, Retryable, around, role_of
 
 _MARK = "auditable"
@@ -58,23 +57,17 @@ class Kickoff(Place):
         self.declared = declared_for(crew) or {}
         self.begun: dict[int, TaskRun] = {}
         self.given(inputs)
-        self._async_task: asyncio.Task[Any] | None = None
-        with contextlib.suppress(RuntimeError):  # there is no event loop
-            self._async_task = asyncio.current_task()
-        if self._async_task:
-            self._async_task.add_done_callback(self._abandon)
+        self._forget_task = when_task_ends(self._abandon)
 
     def given(self, inputs: Mapping[str, Any]) -> None:
         self.inputs = inputs
         self.step.given(inputs)
 
     def end(self, error: BaseException | str | None = None, result: Any = NOTHING, status: str | None = None) -> None:
-        if self._async_task:
-            self._async_task.remove_done_callback(self._abandon)
+        self._forget_task()
         super().end(error, result, status)
 
     def _abandon(self, _: object) -> None:
-        """No hook tells of a cancellation."""
         for place in (*self.begun.values(), self):
             place.end(status="cancelled")
 

@@ -85,7 +85,7 @@ class ToolCall(Place):
             self.end(None, result)
 
     def raised(self, error: BaseException, *, is_last_try: bool) -> ToolFailure | str | None:
-        """What to tell the model, where it is not for CrewAI to retry or to word."""
+        """What to tell the model. Raises the error again if it is for CrewAI to retry or to word."""
         outcome = outcome_of(self.step, error)
         self.end(outcome.answer or error, status=outcome.step_status)
         self.failed = outcome.kind != "already_done"
@@ -93,7 +93,7 @@ class ToolCall(Place):
             return outcome.text
         is_final = outcome.answer or (is_last_try and isinstance(error, Exception))
         if not (is_final and outcome.error and outcome.text):
-            return None
+            raise error
         self.refused = True
         details = {"error": type(outcome.error).__name__, "action": outcome.error.action_id}
         return ToolFailure(message=outcome.text, details=details)
@@ -175,7 +175,7 @@ class GuardedTool(BaseTool):
         if not isinstance(call, ToolCall) or call.name != self.name or (call.executed and not call.step.ended):
             return run(*args, **kwargs)
         call.begin(kwargs)
-        fail = functools.partial(_failure, call, is_last_try)
+        fail = functools.partial(call.raised, is_last_try=is_last_try)
         try:
             result = run(*args, **kwargs)
         except BaseException as error:
@@ -193,12 +193,6 @@ async def _awaited(call: ToolCall, coroutine: Awaitable[Any], fail: Callable[[Ba
         return fail(error)
     call.returned(result)
     return result
-
-
-def _failure(call: ToolCall, is_last_try: bool, error: BaseException) -> Any:
-    if (failure := call.raised(error, is_last_try=is_last_try)) is None:
-        raise error
-    return failure
 
 
 def _may_be_cached(tool: BaseTool, arguments: Any, result: Any) -> bool:

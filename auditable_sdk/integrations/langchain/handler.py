@@ -1,7 +1,5 @@
 """The callback handler. LangChain swallows what a callback raises, so it only observes."""
 
-import asyncio
-import contextlib
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -18,8 +16,17 @@ from ..._tracing.entries import note_graph
 from ..._tracing.hosted import Hosted, locate
 from ..._tracing.resources import Declare, Template, declarations, storable
 from ..._tracing.span import NOTHING, steering_status
-from .._host import Conversation, conversation
-from .messages import history_in, message_in, plain_document, plain_message, plain_value, reply_of, times_answered
+from .._host import Conversation, conversation, when_task_ends
+from .messages import (
+    history_in,
+    message_in,
+    named,
+    plain_document,
+    plain_message,
+    plain_value,
+    reply_of,
+    times_answered,
+)
 from .runs import OpenRun, is_the_tool, open_runs, recorded_graph, tool_call, tool_request
 
 _SILENT_IF_CANCELLED = "tool_call", "retrieval"  # LangChain reports no end for these
@@ -122,8 +129,7 @@ class AuditHandler(BaseCallbackHandler):
         _close(run_id, error)
 
     def _given(self, run: OpenRun, inputs: Any) -> None:
-        named = type(inputs) is dict and all(type(key) is str for key in inputs)
-        arguments = inputs if named else {"input": inputs}
+        arguments = named(inputs)
         if run.host.args is None:
             run.host.given(plain_value(arguments))
         run.host.declared(self._declared.get(run.host.name), arguments)
@@ -184,7 +190,7 @@ def _open(kind: str, name: str, run_id: UUID, about: Mapping[str, Any], **option
     if host.outer.secrets is None and not run.unnamed:
         _conversation(run).share_secrets(host)
     if kind in _SILENT_IF_CANCELLED and not parent:
-        _close_with_task(run, run_id)
+        run.forget_task = when_task_ends(lambda _: _close(run_id, None, status="cancelled"))
     if parent:
         parent.children.add(run_id)
         for tag in about.get("tags") or ():
@@ -192,16 +198,6 @@ def _open(kind: str, name: str, run_id: UUID, about: Mapping[str, Any], **option
                 run.place = int(tag[9:])
                 parent.sequence[run.place] = host.id
     return run
-
-
-def _close_with_task(run: OpenRun, run_id: UUID) -> None:
-    def close(task: object) -> None:
-        _close(run_id, None, status="cancelled")
-
-    with contextlib.suppress(RuntimeError):  # no event loop
-        if task := asyncio.current_task():
-            task.add_done_callback(close)
-            run.forget_task = partial(task.remove_done_callback, close)
 
 
 def _close(run_id: UUID, error: BaseException | str | None, result: Any = NOTHING, status: str | None = None) -> None:

@@ -39,6 +39,11 @@ def plain_value(value: Any, depth: int = 0) -> Any:
     return plain_message(value) if BaseMessage in cls.__mro__ else value
 
 
+def named(given: Any) -> dict[str, Any]:
+    """A runnable's input, as arguments by name."""
+    return given if type(given) is dict and all(type(key) is str for key in given) else {"input": given}
+
+
 def plain_document(document: Document) -> dict[str, Any]:
     """A document with no id is named by its text, so that two chunks of one file stay apart."""
     text = document.page_content

@@ -3,6 +3,7 @@
 Each invocation of one is a step, which is in force only while the graph works.
 """
 
+import contextlib
 import functools
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self, TypeVar, cast
@@ -16,8 +17,9 @@ from langgraph.pregel import Pregel
 from ..._tracing.hosted import Hosted, inside, locate
 from ..._tracing.resources import Declare, declarations
 from ..._tracing.span import NOTHING
+from .._host import setting
 from ..langchain.handler import AuditHandler
-from ..langchain.messages import plain_value
+from ..langchain.messages import named, plain_value
 from ..langchain.runs import recorded_graph
 from ..langchain.tool_node import audited
 from .invocation import Channels, Invocation, Turn
@@ -96,8 +98,8 @@ def _with_audited_tools(runnable: Any) -> Any:
 
 def _read_by(router: Any, channels: Channels) -> frozenset[str]:
     found = [lookups_of(function) for function in functions_of(router)]
-    named = found[0].named if len(found) == 1 and found[0] else None
-    return channels.names if named is None or not named <= channels.names else frozenset(named)
+    keys = found[0].named if len(found) == 1 and found[0] else None
+    return channels.names if keys is None or not keys <= channels.names else frozenset(keys)
 
 
 class _Builder:
@@ -123,7 +125,7 @@ class RecordingGraph:
         if _has_breakpoints(self, kwargs):
             return graph.invoke(input, config, **kwargs)
         turn = self._turn(input, config)
-        with _Running(self, turn) as running, running.stepping:
+        with _Running(self, turn) as running, running.stepping():
             running.invocation.awaits_stream = True
             return running.returned(graph.invoke(turn.input, turn.config, **kwargs))
 
@@ -132,7 +134,7 @@ class RecordingGraph:
         if _has_breakpoints(self, kwargs):
             return await graph.ainvoke(input, config, **kwargs)
         turn = await self._aturn(input, config)
-        with _Running(self, turn) as running, running.stepping:
+        with _Running(self, turn) as running, running.stepping():
             running.invocation.awaits_stream = True
             return running.returned(await graph.ainvoke(turn.input, turn.config, **kwargs))
 
@@ -151,13 +153,13 @@ class RecordingGraph:
             chunks = graph.stream(turn.input, turn.config, **kwargs)
             try:
                 while True:
-                    with running.stepping:
+                    with running.stepping():
                         chunk = next(chunks, _END)
                     if chunk is _END:
                         return
                     yield running.seen(chunk)
             finally:
-                with running.stepping:
+                with running.stepping():
                     chunks.close()
 
     async def _astream(self, input: Any, config: RunnableConfig | None, kwargs: dict[str, Any]) -> AsyncIterator[Any]:
@@ -167,13 +169,13 @@ class RecordingGraph:
             chunks = graph.astream(turn.input, turn.config, **kwargs)
             try:
                 while True:
-                    with running.stepping:
+                    with running.stepping():
                         chunk = await anext(chunks, _END)
                     if chunk is _END:
                         return
                     yield running.seen(chunk)
             finally:
-                with running.stepping:
+                with running.stepping():
                     await chunks.aclose()
 
     def _turn(self: Any, input: Any, config: RunnableConfig | None) -> Turn:
@@ -206,21 +208,6 @@ def _has_breakpoints(graph: Any, options: dict[str, Any]) -> bool:
     return bool(given or graph.interrupt_before_nodes or graph.interrupt_after_nodes)
 
 
-class _Stepping:
-    """Left between chunks, so that nothing leaks to the consumer of a stream."""
-
-    def __init__(self, invocation: Invocation) -> None:
-        self._invocation = invocation
-
-    def __enter__(self) -> None:
-        self._tokens = recorded_graph.set(self._invocation), inside.set(self._invocation.host)
-
-    def __exit__(self, *_: object) -> None:
-        if recorded_graph.get() is self._invocation:  # the collector closes an abandoned task in another context
-            recorded_graph.reset(self._tokens[0])
-            inside.reset(self._tokens[1])
-
-
 class _Running:
     _result = NOTHING
 
@@ -232,10 +219,14 @@ class _Running:
         else:
             thread = None if turn.thread is None else str(turn.thread)
             self._step = Hosted("graph", graph.name or "graph", locate(), run=thread)
-            is_named = type(input) is dict and all(type(key) is str for key in input)
-            self._step.given(plain_value(input if is_named else {"input": input}))
+            self._step.given(plain_value(named(input)))
             self.invocation = Invocation(self._step, nodes, graph._channels, turn, None)
-        self.stepping = _Stepping(self.invocation)
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Left between chunks, so that nothing leaks to the consumer of a stream."""
+        with setting(recorded_graph, self.invocation), setting(inside, self.invocation.host):
+            yield
 
     def seen(self, chunk: Any) -> Any:
         data = chunk[-1] if type(chunk) is tuple and chunk else chunk

@@ -7,6 +7,7 @@ from mcp import types
 
 import auditable_sdk as audit
 import support
+from auditable_sdk.integrations._host import Host
 from auditable_sdk.integrations.mcp import instrument
 from support import open_reviews, statuses
 from support.mcp_hosts import V2, Context, add_low_level_tools, call, connect, high_level, in_loop, low_level, text
@@ -127,3 +128,20 @@ async def test_a_tool_that_catches_its_gates_exception_warns_unless_it_settles_t
 
     async with connect(server) as client:
         assert ("Do not try it another way" in text(await call(client, "checkout"))) == (not settles)
+
+
+@in_loop
+async def test_a_servers_doubt_reaches_the_tool_call_around_its_client(ledger):
+    server = instrument(high_level())
+
+    @server.tool()
+    @audit.gate(policy=support.allow)
+    def pay() -> str:
+        raise TimeoutError
+
+    async with connect(server) as client:
+        with Host().tool_call("checkout", {}) as step:
+            await call(instrument(client), "pay")
+            raise ValueError("try another card")
+    assert step.outcome.kind == "in_doubt"
+    assert [step.outcome.doubt.action_id] == support.column("select action_id from actions where status = 'in_doubt'")

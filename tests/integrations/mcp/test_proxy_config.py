@@ -74,6 +74,12 @@ def test_a_config_reads_the_same_however_it_was_saved():
             assert config.load(name) == clean
 
 
+def test_a_config_in_another_encoding_is_an_error_that_says_where():
+    Path("a.toml").write_bytes('name = "café"'.encode("latin-1"))
+    with pytest.raises(config.ConfigError, match=r"it is not utf-8 text: .* at byte 11\. Save it as UTF-8"):
+        config.load("a.toml")
+
+
 def test_the_configs_own_words_are_read_in_any_case():
     text = f'other_tools = "read-only"\n{BANK}mode = "shadow"\npolicy = ["covers", "My:Rule"]'
     clean = config.load(configured(text))

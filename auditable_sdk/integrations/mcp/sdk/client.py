@@ -17,6 +17,7 @@ from auditable_ledger import clock
 
 from ...._context import Frame
 from ...._tracing.hosted import locate
+from ..._host import setting
 from ..steps import CALL, LIST, READ, Exchange, Json, Peer, mapping, meta_for
 
 MARK = "_auditable_peer"  # on an object that is instrumented
@@ -101,11 +102,8 @@ def _note_cache_hits(client: Any, peer: Peer, outside: Frame) -> None:
     @functools.wraps(read)
     async def read_resource(uri: str, **options: Any) -> Any:
         sent: list[str] = []
-        token = _sent.set(sent)
-        try:
+        with setting(_sent, sent):
             result = await read(uri, **options)
-        finally:
-            _sent.reset(token)
         if READ not in sent:
             Exchange(peer, READ, {"uri": uri}, locate() or outside).answered(wire(result), "cached")
         return result

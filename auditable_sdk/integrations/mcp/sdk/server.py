@@ -1,12 +1,13 @@
 """The server's side: the run of a request, its step, and what a refusal says. Then the seam in each SDK."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
 import json
 import sys
 from collections import OrderedDict, UserDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Iterator
 from contextvars import ContextVar
 from typing import Any, Self
 
@@ -19,11 +20,10 @@ from auditable_ledger.tlog.record import Status
 from ...._context import Frame, HostCall
 from ...._gate import definition, scope
 from ...._gate import outcomes as effect
-from ...._gate.definition import Gate
 from ...._gate.request import Request
 from ...._tracing.hosted import locate
 from ...._tracing.wrapping import Target, declaration_of
-from ..._host import Outcome, is_same_function, outcome_of
+from ..._host import is_same_function, outcome_of, setting
 from ..steps import (
     CALL,
     DECLINED,
@@ -70,53 +70,6 @@ def _as_result(value: Any) -> Json | None:
     return {"content": texts, "structuredContent": structured} if texts else None
 
 
-class Answers:
-    """What the protocol tells a gate of its outcome: a no from the user, a question, or an error.
-
-    It is the gate's `outcomes.Host`. `tool` gives the gate that is the tool itself, if there is one.
-    """
-
-    def __init__(self, params: Json, tool: Callable[[], Gate | None]) -> None:
-        self._tool = tool
-        self.declined = any(map(is_declined, mapping(params.get("inputResponses")).values()))
-        self._declined_inside: set[str] = set()
-        self.asked_under_a_key = False
-
-    async def elicit(self, answer: Awaitable[Any]) -> Any:
-        """Await the answer to a question. One that never comes is no yes either."""
-        agreed = False
-        try:
-            result = await answer
-            agreed = not is_declined(wire(result))
-            return result
-        finally:
-            if not agreed:
-                self.declined = True
-                self._declined_inside.update(scope.current.get().enclosing)
-
-    def outcome_of(self, request: Request, action_id: str, result: Any) -> tuple[Status, str] | None:
-        gate, said = request.gate, _as_result(result) or {}
-        if said.get("resultType") == "input_required":
-            if gate.key and not gate.shadow:  # to free the key, it would have to be known that nothing happened
-                self.asked_under_a_key = True
-                return "in_doubt", "it returned a question for the user, after it may have acted"
-            return "failed", "it returned a question for the user. The next round is an action of its own"
-        if gate.succeeded:
-            return None
-        # A function that is called after a no, and cannot see it, is called on purpose.
-        sees_answers = gate is self._tool() or request.given.is_partial
-        if action_id in self._declined_inside or (self.declined and sees_answers):
-            return "in_doubt", f"{DECLINED}. Give the gate succeeded= to decide"
-        if said and (look := error_in(said)):
-            return "in_doubt", f"it returned {look}, which looks like an error. Give the gate succeeded= to decide"
-        return None
-
-    def is_clean(self, error: BaseException) -> bool:
-        """The protocol's errors that ask for a retry say that the request was not processed."""
-        is_the_sdks = any(cls.__module__ == "mcp.shared.exceptions" for cls in type(error).__mro__)
-        return is_the_sdks and getattr(getattr(error, "error", None), "code", None) in RETRY_CODES
-
-
 class Sessions:
     """A run for each session. No SDK says when one ends, so the least recently used is forgotten."""
 
@@ -135,7 +88,10 @@ class Sessions:
 
 
 class Serving:
-    """One request, while its handler runs. `high` is the high-level server, if there is one."""
+    """One request, while its handler runs. `high` is the high-level server, if there is one.
+
+    As an `outcomes.Host`, it tells each gate inside what the protocol knows: a no from the user, a question, an error.
+    """
 
     request: object = None
 
@@ -150,7 +106,9 @@ class Serving:
         self.exchange = Exchange(peer, method, params, outer, call=call, owns=self._owns if self._is_call else None)
         self.gate: definition.Gate | None = None  # set if the tool itself proves to be a gate that enforces
         self.raised: BaseException | None = None  # what the SDK turned into a tool error
-        self.answers = Answers(params, lambda: self.gate)
+        self.declined = any(map(is_declined, mapping(params.get("inputResponses")).values()))
+        self.declined_inside: set[str] = set()  # the actions that were under way when the user said no
+        self.asked_under_a_key = False
 
     def _owns(self, target: Target) -> bool:
         # A low-level server has one handler for all its tools.
@@ -165,41 +123,57 @@ class Serving:
                 self.exchange.described |= bool(found.resources)
         return owned
 
-    def __enter__(self) -> Self:
-        self._tokens = serving.set(self), effect.host.set(self.answers)
-        self.exchange.host.__enter__()
-        return self
-
-    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
-        self.exchange.host.__exit__()
-        serving.reset(self._tokens[0])
-        effect.host.reset(self._tokens[1])
-        if error is not None:
+    @contextlib.contextmanager
+    def handling(self) -> Iterator[Self]:
+        try:
+            with setting(serving, self), setting(effect.host, self), self.exchange.host:
+                yield self
+        except BaseException as error:
             self.exchange.failed(error)
+            raise
 
-    def outcome(self) -> Outcome:
-        return outcome_of(self.exchange.host, self.raised)
+    def outcome_of(self, request: Request, action_id: str, result: Any) -> tuple[Status, str] | None:
+        gate, said = request.gate, _as_result(result) or {}
+        if said.get("resultType") == "input_required":
+            if gate.key and not gate.shadow:  # to free the key, it would have to be known that nothing happened
+                self.asked_under_a_key = True
+                return "in_doubt", "it returned a question for the user, after it may have acted"
+            return "failed", "it returned a question for the user. The next round is an action of its own"
+        if gate.succeeded:
+            return None
+        # A function that is called after a no, and cannot see it, is called on purpose.
+        sees_answers = gate is self.gate or request.given.is_partial
+        if action_id in self.declined_inside or (self.declined and sees_answers):
+            return "in_doubt", f"{DECLINED}. Give the gate succeeded= to decide"
+        if said and (look := error_in(said)):
+            return "in_doubt", f"it returned {look}, which looks like an error. Give the gate succeeded= to decide"
+        return None
 
-    def _better(self, result: Json, *, has_raised: bool) -> Json | None:
+    def is_clean(self, error: BaseException) -> bool:
+        """The protocol's errors that ask for a retry say that the request was not processed."""
+        is_the_sdks = any(cls.__module__ == "mcp.shared.exceptions" for cls in type(error).__mro__)
+        return is_the_sdks and getattr(getattr(error, "error", None), "code", None) in RETRY_CODES
+
+    def _better(self, result: Json, error: BaseException | None) -> Json | None:
         name, step = self.exchange.name, self.exchange.host
-        outcome = self.outcome() if has_raised else outcome_of(step, None)
+        outcome = outcome_of(step, error)
         if outcome.answer:
             better = outcome_result(outcome)
             if outcome.kind == "already_done" and not self.gate:  # the rest of the tool did not run
                 better["content"] = [{"type": "text", "text": _PART_RAN.format(name, outcome.answer)}]
             return better
         # A gated function's own result is passed on as it is, but not what a tool makes of its exception.
-        if outcome.doubt and (has_raised or (outcome.doubt.__cause__ and is_complete(result))):
+        if outcome.doubt and (error or (outcome.doubt.__cause__ and is_complete(result))):
             return doubt_result(result, name, outcome.doubt.action_id)
         returned = {call.gate for call in step.gates if call.outcome == "returned"}
-        if has_raised and self.gate and self.gate.name in returned:  # as when its result fails the output schema
+        if error and self.gate and self.gate.name in returned:  # as when its result fails the output schema
             return with_warning(result, _RETURNED.format(name))
         return None
 
     def finish(self, result: Json) -> Json | None:
         """Record the answer. Returns the one to give instead, if the model must be told more."""
         error = self.raised if self._is_call and result.get("isError") else None
-        better = self._better(result, has_raised=error is not None) if self._is_call else None
+        better = self._better(result, error) if self._is_call else None
         if error and not better:
             self.exchange.failed(error)  # 2.x keeps its text from the client, but the ledger should have it
         else:
@@ -208,6 +182,20 @@ class Serving:
 
 
 serving: ContextVar[Serving | None] = ContextVar("auditable_mcp_serving", default=None)
+
+
+async def _watched(method: object, answer: Awaitable[Any]) -> Any:
+    """Await the client's answer to a request of the server's. One that never comes to a question is no yes either."""
+    served, agreed = serving.get(), False
+    if not (served and method == ELICIT):
+        return await answer
+    try:
+        agreed = not is_declined(wire(result := await answer))
+        return result
+    finally:
+        if not agreed:
+            served.declined = True
+            served.declined_inside.update(scope.current.get().enclosing)
 
 
 def cause_of(error: BaseException | None) -> BaseException | None:
@@ -239,7 +227,7 @@ class _Handlers(UserDict[type, Any]):
                 return await handler(request)  # a newer handler is passing the request on to an older one
             params = dict(request.params)
             outer = self._sessions.frame(wire(params["meta"] or {}), self._session())
-            with Serving(self._peer, self._high, method, params, outer) as served:
+            with Serving(self._peer, self._high, method, params, outer).handling() as served:
                 served.request = request
                 result = await handler(request)
                 better = served.finish(wire(result))
@@ -264,9 +252,8 @@ def _watch_session(session: Any) -> None:
 
     @functools.wraps(send)
     async def send_request(request: Any, *args: Any, **kwargs: Any) -> Any:
-        answer, served = send(request, *args, **kwargs), serving.get()
-        is_question = getattr(getattr(request, "root", request), "method", None) == ELICIT
-        return await (served.answers.elicit(answer) if served and is_question else answer)
+        method = getattr(getattr(request, "root", request), "method", None)
+        return await _watched(method, send(request, *args, **kwargs))
 
     session.send_request = send_request
 
@@ -303,13 +290,15 @@ def attach_v2(server: Any, is_high: bool, peer: Peer) -> None:
             ctx = dataclasses.replace(ctx, params=params)
             if RUN not in mapping(params.get("_meta")):
                 outer = replace(outer, run=frame_from({RUN: run}, outer).run)
-        with Serving(peer, high, ctx.method, params, outer, HostCall(identity) if stateless else None) as served:
-            served.answers.declined |= declined
+        with Serving(
+            peer, high, ctx.method, params, outer, HostCall(identity) if stateless else None
+        ).handling() as served:
+            served.declined |= declined
             try:
                 result = await call_next(ctx)
             except Exception as error:  # a low-level server would answer with a protocol error, which no model reads
                 served.raised = cause_of(error)
-                if ctx.method != CALL or served.outcome().kind == "failed":
+                if ctx.method != CALL or outcome_of(served.exchange.host, served.raised).kind == "failed":
                     raise
                 result = tool_error(f"Error executing tool {served.exchange.name}")
             answer = wire(result or {})
@@ -317,27 +306,22 @@ def attach_v2(server: Any, is_high: bool, peer: Peer) -> None:
                 return _complete(answer | better, stateless)
         if answer.get("resultType") != "input_required":
             return result
-        if served.answers.asked_under_a_key:
+        if served.asked_under_a_key:
             return _complete(tool_error(_ASKED_INSIDE.format(served.exchange.name)), stateless)
         # The client will send the call again, under a new id. A gate that is the tool itself must then run again.
         state = [
             clock.new_id() if served.gate else identity,
             outer.run,
-            served.answers.declined,
+            served.declined,
             answer.get("requestState"),
         ]
         return answer | {"requestState": _OURS + json.dumps(state)}
 
     server.middleware.append(middleware)
     if outgoing := getattr(importlib.import_module("mcp.server"), "OutgoingMiddleware", None):  # it is provisional
-        server.middleware.append(outgoing(_watch_questions))
+        server.middleware.append(outgoing(lambda message, call_next: _watched(message.method, call_next(message))))
     if high:
         _keep_exceptions(high)
-
-
-async def _watch_questions(message: Any, call_next: Any) -> Any:
-    answer, served = call_next(message), serving.get()
-    return await (served.answers.elicit(answer) if served and message.method == ELICIT else answer)
 
 
 def _session(ctx: Any, stateless: bool) -> object | None:
