@@ -27,7 +27,7 @@ from .judge import Judgement
 from .request import Request
 from .runner import Runner
 
-_SILENT = frozenset([type(None), int, float])
+_SILENT = type(None), int, float
 _LAZY = concurrent.futures.Future, types.GeneratorType, types.AsyncGeneratorType, map, filter
 _LONGEST_JSON = 1 << 16
 _MOST_ITEMS = 1000
@@ -185,9 +185,8 @@ def _field(value: Any, name: str) -> Any:
         if isinstance(fields, dict) and name in fields:
             return _ABSENT if callable(fields[name]) else fields[name]
     declared = inspect.getattr_static(value, name, _ABSENT)
-    is_getter = isinstance(declared, property | types.MemberDescriptorType) or name in getattr(
-        type(value), "_fields", ()
-    )
+    of_a_tuple = getattr(type(value), "_fields", ())
+    is_getter = isinstance(declared, property | types.MemberDescriptorType) or name in of_a_tuple
     return getattr(value, name) if is_getter else _ABSENT
 
 
@@ -195,8 +194,11 @@ def _is_unfinished(value: Any) -> bool:
     cls = type(value)
     if cls is list or cls is tuple:
         return any(type(item) not in (list, tuple) and _is_unfinished(item) for item in value[:_MOST_ITEMS])
-    is_a_job = hasattr(cls, "ready") and hasattr(cls, "successful")  # multiprocessing's, or Celery's
-    return is_a_job or issubclass(cls, _LAZY) or hasattr(cls, "__await__")
+    if cls is dict or cls is str or cls in _SILENT:
+        return False
+    names = {name for base in cls.__mro__ for name in vars(base)}
+    is_a_job = {"ready", "successful"} <= names  # multiprocessing's, or Celery's
+    return is_a_job or "__await__" in names or issubclass(cls, _LAZY)
 
 
 def is_empty_collection(value: Any) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from auditable_ledger import clock, states
 from auditable_ledger.ipc.protocol import Summary
+from auditable_ledger.queries.actions import FIRST_VERDICTS
 
 from .._config import settings
 from .._config.settings import query
@@ -46,11 +47,7 @@ class Backtest:
 
 def backtest(policy: Policy, gate: str | None = None) -> Backtest:
     """Compares with the verdict that each action got when it was called, whatever became of it later."""
-    rows = query(
-        """SELECT action_id, json_extract(body, '$.action.verdict') AS was
-        FROM actions JOIN records ON records.seq = intent_seq WHERE ?1 IS NULL OR gate = ?1 ORDER BY actions.seq""",
-        [gate],
-    )
+    rows = query(FIRST_VERDICTS, [gate])
     runner = Runner()
     with journal.reaching_ledger(), scope.only_looking():
         return runner.finish(_retry_all(runner, policy, {row["action_id"]: row["was"] for row in rows}))

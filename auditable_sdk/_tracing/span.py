@@ -98,7 +98,7 @@ class Span:
         return entry_of(body, detail, args, result, states)
 
     def start(self) -> None:
-        entry, self.announced = self.entry("running"), True
+        entry, self.announced = self.entry("running", Detail()), True  # with a payload, an erasure shows
         self.send(entry)
 
     def record(

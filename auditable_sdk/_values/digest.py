@@ -31,6 +31,7 @@ from .encode import DEEPEST
 from .unavailable import Unavailable
 
 _SHORT = 64
+_BEFORE_TEXT = [f"{length + 1}:s" for length in range(_SHORT + 1)]
 _MICROSECOND = dt.timedelta(microseconds=1)
 _DAY = 86_400_000_000
 _NAMED = type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType
@@ -46,8 +47,10 @@ def fingerprint(value: Any, *, contents: bool = False) -> str:
     while stack:
         node, tag, children, parts = stack[-1]
         for child in children:
-            if short := _short(child):
-                parts.append(short)
+            if type(child) is str and len(child) <= _SHORT and child.isascii():  # as below, without the calls
+                parts.append((_BEFORE_TEXT[len(child)] + child).encode())
+            elif (short := _short(child)) is not None:
+                parts.append(b"%d:%b" % (len(short), short))
             elif id(child) in done:
                 parts.append(done[id(child)][0])
             elif id(child) in depth_of:
@@ -80,27 +83,29 @@ def _utf8(text: str) -> bytes:
 
 
 def _short(value: Any) -> bytes | None:
-    """The commonest leaves, with their length in front. They are cheaper to spell again than to remember."""
+    """The commonest leaves, which are cheaper to spell again than to remember."""
     cls = type(value)
-    if cls is str and len(value) <= _SHORT:
-        data = b"s" + value.encode("utf-8", "surrogatepass")
-    elif cls is int and value.bit_length() <= _SHORT:
-        data = b"i%x" % value
-    elif cls is float:
-        data = b"f" + float.hex(value + 0.0).encode()  # adding zero turns -0.0 into 0.0
-    elif value is None or cls is bool:
-        data = b"=%a" % value
-    else:
-        return None
-    return b"%d:%b" % (len(data), data)
+    if cls is str:
+        return b"s" + _utf8(value) if len(value) <= _SHORT else None
+    if cls is int:
+        return b"i%x" % value if value.bit_length() <= _SHORT else None
+    if cls is float:
+        return b"f" + float.hex(value + 0.0).encode()  # adding zero turns -0.0 into 0.0
+    if value is None or cls is bool:
+        return b"=%a" % value
+    return None
 
 
 def _opened(value: Any, contents: bool) -> bytes | tuple[str, Iterator[Any]]:
     """A leaf's bytes, or a tag and the values inside. A tag that starts with a brace has keys and items in turn."""
     cls = type(value)
     try:
+        if cls is str:
+            return b"$" + sha256(b"s" + _utf8(value)).digest()
         if cls is dict:
             tag, inside = "{", value.copy()
+            if digest := _flat(inside):
+                return digest
         elif cls is list or cls is tuple:
             tag, inside = cls.__name__, value[:]
         elif kind := kinds.find(cls):
@@ -114,10 +119,28 @@ def _opened(value: Any, contents: bool) -> bytes | tuple[str, Iterator[Any]]:
         return f"object {cls.__qualname__}", iter(())
 
 
+def _flat(mapping: dict[Any, Any]) -> bytes | None:
+    """A shortcut to the same digest, for the commonest dict: one of short leaves, all in ASCII."""
+    pairs = []
+    for key, item in mapping.items():
+        if type(key) is not str or len(key) > _SHORT:
+            return None
+        if type(item) is str and len(item) <= _SHORT:
+            pairs.append(f"{_BEFORE_TEXT[len(key)]}{key}{_BEFORE_TEXT[len(item)]}{item}")
+        elif (short := _short(item)) is not None:
+            pairs.append(f"{_BEFORE_TEXT[len(key)]}{key}{len(short)}:{short.decode()}")
+        else:
+            return None
+    pairs.sort()
+    text = "".join(pairs)
+    return b"#" + sha256(b"{\0" + text.encode()).digest() if text.isascii() else None
+
+
 def _leaf(value: Any, cls: type) -> bytes | None:
     scalar = kinds.as_scalar(value)
-    if scalar is not None and (short := _short(scalar)):
-        return short
+    data = _short(scalar) if scalar is not None else None
+    if data is not None:
+        return b"%d:%b" % (len(data), data)
     data = _spelled(value, cls) if scalar is None else _spelled(scalar, type(scalar))
     return None if data is None else b"$" + sha256(data).digest()
 

@@ -134,6 +134,17 @@ def test_ordered_dict_counts_as_a_dict_whatever_it_holds():
         assert fingerprint([flat, flat]) == fingerprint([ordered, ordered]), flat
 
 
+def test_shortcut_for_flat_dicts_gives_the_same_digests():
+    """Only an exact dict takes the shortcut, and an OrderedDict counts as a dict."""
+    draw = random.Random(9)
+    texts = ["", "a", "ab", "b", "1:s", "\0", "é", "\ud800", "a" * 8, "a" * 9, "a" * 64, "a" * 65]
+    items = [*texts, None, True, 0, -255, 2**64 - 1, 2**64, -0.0, 1.5, float("nan"), Colour.RED, [], {}]
+    for _ in range(2000):
+        flat = {draw.choice([*texts, 1, Colour.RED]): draw.choice(items) for _ in range(draw.randrange(4))}
+        slow = collections.OrderedDict(flat)
+        assert fingerprint([flat, flat]) == fingerprint([slow, slow]), flat
+
+
 def test_using_an_object_does_not_change_its_digest():
     transport = httpx.MockTransport(lambda request: httpx.Response(200, headers={"set-cookie": "a=1"}))
     with httpx.Client(transport=transport) as client:
