@@ -5,9 +5,9 @@ from pathlib import Path
 
 import fault_models as models
 import numpy as np
-from report import heading
 
 from auditable_sdk.analysis import risk, suspects
+from report import heading
 
 DATA = Path(os.environ.get("AUDITABLE_BENCH_DATA", Path(__file__).parents[3] / "shared" / "data"))
 GRADE = 0.211, 0.614, 0.454  # Top-1, Top-3 and MRR, as published for the whole algorithm-generated set

@@ -3,11 +3,11 @@
 import contextlib
 import statistics
 
-from report import heading, latency, megabytes, p99, ratio, stop_ledger
 from workers import Worker, during
 
 from auditable_ledger.client.client import Client
 from auditable_ledger.directory import Directory
+from report import heading, latency, megabytes, p99, ratio, stop_ledger
 
 # Calls at a time, and the seconds before each lot.
 PACES = {"one after another": (10, 0), "a tenth of a second apart": (1, 0.1)}

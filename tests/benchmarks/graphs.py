@@ -6,9 +6,8 @@ import statistics
 import time
 from typing import TypedDict
 
-from report import heading, ratio, stop_ledger
-
 import auditable_sdk as audit
+from report import heading, ratio, stop_ledger
 
 NODES = 20
 

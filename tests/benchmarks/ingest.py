@@ -2,11 +2,11 @@
 
 import contextlib
 
-from report import figure, heading, megabytes, ratio, stop_ledger
 from workers import Worker, ingest
 
 from auditable_ledger.client.client import Client
 from auditable_ledger.directory import Directory
+from report import figure, heading, megabytes, ratio, stop_ledger
 
 CLIENTS = 4
 

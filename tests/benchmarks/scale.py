@@ -12,10 +12,9 @@ import time
 import timeit
 from pathlib import Path
 
-from report import heading, ratio, stop_ledger
-
 import auditable_sdk as audit
 from auditable_sdk.analysis import Dependency, Step, Trace, analyze_file, analyze_run
+from report import heading, ratio, stop_ledger
 
 SHAPES = {
     "random": lambda idx, count, rng: rng.sample(range(idx), min(idx, 2)),

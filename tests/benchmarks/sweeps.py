@@ -3,10 +3,9 @@
 import statistics
 import time
 
-from report import heading, ratio
-
 import auditable_sdk as audit
 from auditable_sdk.testing import throwaway_ledger
+from report import heading, ratio
 
 left = {}
 

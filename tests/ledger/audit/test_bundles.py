@@ -15,7 +15,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import auditable_sdk as audit
-from auditable_ledger import saved
 from auditable_ledger.audit import parsing
 from auditable_sdk import evidence
 from auditable_sdk.testing import throwaway_ledger
@@ -214,7 +213,7 @@ def test_fields_are_counted_wherever_the_file_is_cut_into_pieces(texts, size):
     data = json.dumps([{text: text} for text in texts], ensure_ascii=False).encode()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(parsing, "_PIECE_BYTES", size)
-        assert parsing._count_fields(saved.utf8_of(data.decode().encode("utf-16"), 9999), 999) == len(texts)
+        assert parsing._count_fields(parsing._as_utf8(data.decode().encode("utf-16")), 999) == len(texts)
 
 
 @pytest.mark.sqlite_only
