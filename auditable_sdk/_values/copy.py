@@ -27,7 +27,9 @@ def clone(value: Any, *, everything: bool) -> Any:
 
     Data is always copied, and a client or a connection never. Rows and other objects are copied only with `everything`.
     """
-    return _Copier(everything)(value)
+    if type(value) is dict and not value:
+        return {}
+    return value if id(type(value)) in _ATOMS else _Copier(everything)(value)
 
 
 class _Copier:
@@ -56,6 +58,12 @@ class _Copier:
 def _copied(value: Any, copier: _Copier) -> Any:
     cls = type(value)
     twin: Any
+    if cls is dict:
+        twin = copier.note(value, value.copy())
+        for key, item in twin.copy().items():
+            if type(item) is not str and id(type(item)) not in _ATOMS:
+                twin[key] = copier(item)
+        return twin
     if cls is tuple:
         return tuple([copier(item) for item in value])
     if kind := kinds.find(cls):
@@ -64,7 +72,7 @@ def _copied(value: Any, copier: _Copier) -> Any:
         return kinds.with_copied(value, vars(value).copy(), copier)
     if issubclass(cls, dict):
         guarded = issubclass(cls, Guarded)
-        twin = copier.note(value, cls(value) if guarded or cls is dict else _shallow(value, dict))
+        twin = copier.note(value, cls(value) if guarded else _shallow(value, dict))
         for key, item in list(dict.items(twin)):
             if id(type(item)) not in _ATOMS:
                 dict.__setitem__(twin, key, copier(item))
