@@ -11,13 +11,13 @@ from typing import Any
 
 import msgspec
 
-from auditable_ledger.names import fold
 from auditable_ledger.tlog.record import Value
 
 from .._tracing.resources import Field, Unfillable
 from .._values.diff import MISSING, as_number, describe_changes, differences, plain, value_at
 from .._values.digest import fingerprint
 from .._values.encode import capture
+from . import lag
 from .action import Moment, State
 from .policy import Answer, Opinion
 from .recorded import Recorded
@@ -27,8 +27,8 @@ _NUMBER = re.compile(r"(?<!\w)(-?\d+(?:,\d{3})*(?:\.\d+)?)")
 
 def bound(reads: Mapping[str, str], writes: Collection[str]) -> dict[str, str]:
     """The reads that an approval binds."""
-    written = set(map(fold, writes))
-    return {alias: resource for alias, resource in reads.items() if fold(resource) not in written}
+    written = lag.written(reads, writes)
+    return {alias: resource for alias, resource in reads.items() if alias not in written}
 
 
 def state_digest(reads: Mapping[str, str], writes: Collection[str], state: State) -> str:

@@ -15,7 +15,7 @@ from auditable_ledger.tlog.record import Change, Detail, Status
 from .._values.encode import capture, describe
 from .._values.unavailable import noting_uses
 from . import journal, lag, scope
-from .action import Moment, Verdict, captured, copy_of
+from .action import Action, Moment, Verdict, captured, copy_of
 from .definition import Gate
 from .outcomes import is_empty_collection, listed, unclear_finding
 from .recorded import Recorded
@@ -62,13 +62,17 @@ async def settle_left(runner: Runner, recorded: Recorded) -> float:
     return settle
 
 
+def _action(recorded: Recorded, given: Arguments | None) -> Action:
+    return recorded.action_given(given.for_callbacks, given.instance) if given else recorded.action
+
+
 async def ask_reconcile(runner: Runner, gate: Gate, recorded: Recorded, given: Arguments | None = None) -> Finding:
     """What the gate's `reconcile` says now. Nothing is recorded.
 
     A repeated call passes its own arguments: they are the same, and nothing in them is redacted.
     """
     assert gate.reconcile is not None
-    action = recorded.action_given(given.for_callbacks, given.instance) if given else recorded.action
+    action = _action(recorded, given)
     with noting_uses() as needed:
         try:
             result = listed(await runner.call(gate.reconcile, copy_of(action)))
@@ -144,8 +148,8 @@ async def late_reading(
         after = await gate.read_all(runner, given.for_templates if given else recorded.for_templates)
         moments = {"after": captured(after), "late": {}}
         if change.lagging and gate.rewind:
-            action = recorded.action_given(given.for_callbacks, given.instance) if given else recorded.action
-            action, before = dataclasses.replace(action, result=result, after=after), recorded.moments["before"]
+            action = dataclasses.replace(_action(recorded, given), result=result, after=after)
+            before = recorded.moments["before"]
             change.lagging = not await lag.is_shown(runner, gate.rewind, action, written, before, whole=False)
     change.uptime = clock.uptime() if change.lagging else {}
     return moments
