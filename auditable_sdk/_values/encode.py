@@ -177,7 +177,7 @@ def _gather(node: Any, texts: list[str], redactor: Redactor, room: int, depth: i
     if room < 0 or not depth:
         return -1
     is_dict, plain_keys = type(node) is dict, redactor.plain_keys
-    if not is_dict and len(node) > 1 and redactor.secret_items(node):
+    if not is_dict and len(node) > 1 and (redactor.secret_items(node) or redactor.with_secret_rows(node)):
         return -1
     for item in node:
         if is_dict:
@@ -321,6 +321,7 @@ class Walk:
         return plain
 
     def careful_mapping(self, value: dict[Any, Any]) -> Any:
+        value = self.redactor.with_secret_columns(value) or value
         pairs, labelled = list(value.items()), self.redactor.labelled(value)
         if all(type(key) is str and self.is_storable_key(key) for key, _ in pairs):
             return {key: self.field(key, key, item, key in labelled) for key, item in pairs}
@@ -390,6 +391,7 @@ class Walk:
         whole = len(value) <= self.items
         plain = list(value if whole else itertools.islice(value, self.items // 2))
         self.items -= len(plain)
+        plain = self.redactor.with_secret_rows(plain) or plain
         secrets = self.redactor.secret_items(plain, bool(self.path) and type(self.path[-1]) is int)
         if secrets and not self.careful:
             raise _NeedsCare
@@ -515,6 +517,7 @@ class Walk:
 
     def arguments(self, arguments: dict[str, Any]) -> Any:
         """Each argument has limits of its own, so that a huge one cannot crowd out the amount."""
+        arguments = self.redactor.with_secret_columns(arguments) or arguments
         plain, labelled = {}, self.redactor.labelled(arguments)
         for name, value in arguments.items():
             self.characters, self.items, self.mark_bytes = MAX_CHARACTERS, MAX_ITEMS, _MARK_BYTES

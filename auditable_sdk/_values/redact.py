@@ -7,7 +7,7 @@ was transformed, by base64 for instance.
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, Literal
 from urllib.parse import quote, quote_plus, unquote
@@ -19,6 +19,8 @@ Spans = Iterator[tuple[int, int]]
 REDACTED = "[redacted]"
 SHORTEST_TRACKED = 6  # shorter values would match by chance wherever they were looked for
 MOST_TRACKED = 128
+_WIDEST_TABLE = 256
+_LONGEST_TABLE = 50_000  # no more of a list is ever stored
 
 FIELDS = (
     *("password", "passwords", "passwd", "pwd", "passphrase", "secret", "secrets", "token"),
@@ -195,6 +197,20 @@ _DASH_SIGN = re.compile(
 )
 
 
+class _Cell:
+    """A table's cell that holds a secret. It is recorded as any other secret's box is."""
+
+    def __init__(self, secret: Any) -> None:
+        self._secret = secret
+
+    def get_secret_value(self) -> Any:
+        return self._secret
+
+
+def _boxed(cells: Iterable[Any], secret: Container[int]) -> list[Any]:
+    return [_Cell(cell) if index in secret else cell for index, cell in enumerate(cells)]
+
+
 class Redactor:
     """`fields` and `patterns` add to the built-in rules, and `keep` exempts names from them."""
 
@@ -267,7 +283,7 @@ class Redactor:
             keys.add(key)
             if keys is self.plain_keys:
                 return True
-        return not self.labelled(mapping)
+        return not (self.labelled(mapping) or self.with_secret_columns(mapping))
 
     def _is_label(self, label: Any, value: Any) -> bool:
         """Whether one value names another as a secret. A "chocolate cookie" with a price, or 5 of "token", is none."""
@@ -286,6 +302,40 @@ class Redactor:
         labels = [label for label in labels if self._certainty(as_name(label))]
         keys = [key for key in mapping if type(key) is str and _is_value_key(key)] if labels else []
         return [key for key in keys if any(self._is_label(label, mapping[key]) for label in labels[:16])]
+
+    def with_secret_columns(self, columns: dict[Any, Any]) -> dict[Any, Any] | None:
+        """`labelled`, for a table kept by columns as a data frame is: a copy with its secrets boxed, if it has any."""
+        lists = {name: cells for name, cells in columns.items() if type(name) is str and type(cells) is list}
+        labels = [cells for name, cells in lists.items() if name.lower().endswith(_LABELS)][:16]
+        boxed = {}
+        for name in filter(_is_value_key, lists):
+            cells = lists[name][:_LONGEST_TABLE]
+            rows = (enumerate(zip(names, cells, strict=False)) for names in labels)
+            if secret := {index for index, pair in itertools.chain(*rows) if self._is_label(*pair)}:
+                boxed[name] = _boxed(lists[name], secret)
+        return columns | boxed if boxed else None
+
+    def with_secret_rows(self, table: list[Any]) -> list[Any] | None:
+        """The same for rows under a header. Each is read as if it were a dict with the header's keys."""
+        header = table[0] if len(table) > 1 else None
+        if not (type(header) in (list, tuple) and header and len(header) <= _WIDEST_TABLE):
+            return None
+        if not all(type(name) is str for name in header):
+            return None
+        named = [place for place, name in enumerate(header) if self._certainty(as_name(name))]
+        has_values = any(map(_is_value_key, header))
+        # Neither [("Cookie", "a=1"), ...] nor [("grant_type", "password"), ...] starts with a header.
+        is_pair = len(header) == 2 and (header[0].endswith("type") or (0 in named and not _are_names(*header)))
+        if is_pair or not (named or has_values):
+            return None
+        boxed = {}
+        for index, row in enumerate(table):
+            if type(row) in (list, tuple) and row is not header and len(row) <= _WIDEST_TABLE:
+                labelled = self.labelled(dict(zip(header, row, strict=False))) if has_values else []
+                secret = {place for place in named if place < len(row) and self._is_label(header[place], row[place])}
+                if secret := secret | set(map(header.index, labelled)):
+                    boxed[index] = type(row)(_boxed(row, secret))
+        return [boxed.get(index, row) for index, row in enumerate(table)] if boxed else None
 
     def secret_items(self, items: list[Any], in_a_list: bool = True) -> dict[int, int]:
         """The places of the secrets in a name and value pair, or in a command's words, and where each starts."""

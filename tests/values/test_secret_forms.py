@@ -8,6 +8,7 @@ import random
 import subprocess
 import types
 
+import pandas as pd
 import pytest
 
 import auditable_sdk as audit
@@ -80,6 +81,8 @@ SECRETS = [
     *(f"CREATE USER u WITH PASSWORD '{X}'", f"alter role u password E'a''{X}';", f"SET PASSWORD = PASSWORD('{X}')"),
     *(f"create user 'u'@'%' identified by '{X}'", f"IDENTIFIED WITH sha256_password BY '{X}'", f"(SECRET '{X}')"),
     *(repr(f"""ALTER USER "u" PASSWORD '{X}'"""), f"COPY t FROM 's3://a' SECRET_ACCESS_KEY '{X}'"),
+    *([["user", "password"], ["ann", X]], [("password", "user"), (X, "ann")], [["ID", "API Key", "Plan"], [1, X]]),
+    *([["name", "value", "scope"], ["DB_PASSWORD", X, "prod"]], {"name": ["A", "DB_PASSWORD"], "value": ["a", X]}),
     *COMMANDS,
     *(tuple(word.encode() for word in words) for words in COMMANDS[:2]),
     *(write(words) for words in COMMANDS for write in (" ".join, repr, json.dumps)),
@@ -124,6 +127,18 @@ def test_only_the_secret_is_taken():
     )
 
 
+def test_table_loses_only_its_secret_cells():
+    table = [["user", "password"], ["ann", X], ("bob", None), []]
+    assert stored({"said": f"refused {X}", "table": table}) == {
+        "said": "refused [redacted]",
+        "table": [["user", "password"], ["ann", "[redacted]"], ["bob", None], []],
+    }
+    assert table[1] == ["ann", X]
+    assert stored([["Cookie", X], ["Accept", "*/*"]]) == [["Cookie", "[redacted]"], ["Accept", "*/*"]]
+    frame = pd.DataFrame({"name": ["REGION", "DB_PASSWORD"], "value": ["eu-west-1", X]})
+    assert stored(frame)["data"] == {"name": ["REGION", "DB_PASSWORD"], "value": ["eu-west-1", "[redacted]"]}
+
+
 CARDS = [
     *(VISA, "5555555555554444", "2223003122003222", "378282246310005", "6011111111111117", "3566002020360505"),
     *("36227206271667", "6200000000000005", "6205500000000000004", "4242 4242 4242 4242", "4242-4242-4242-4242"),
@@ -166,6 +181,8 @@ ORDINARY = [
     *({"auth": "oauth2"}, {"auth": None}, {"auth": "https://login.invalid/a"}, {"author": ["Ann", "Lee"]}),
     *({"name": "Ann", "value": "5"}, {"name": "chocolate cookie", "value": "3.50"}, {"key": "token", "value": 5}),
     *({"name": "max_tokens", "value": "9"}, ["password", "email"], [["token", 5]], [["Accept", "text/html"]]),
+    *([["grant_type", "password"], ["username", "ann"]], [["name", "value"], ["a", "b"]], [["id", "token"], [1, 5]]),
+    {"name": ["max_tokens", "region"], "value": ["9", "eu"]},
     *("mkdir -p dir", "sort -u file", "docker run -u 1000:1000 -p 80:80 mysql", "ssh -p 22 db", "mysql -p shop"),
     *("git push -u origin a:b", "curl -u ann https://a.invalid", "curl -s a.invalid | sort -u a:b", "date -u +%H:%M"),
     *("docker login --password-stdin a.invalid", "psql --no-password shop", "tool --max-tokens 5 --token-file a"),
